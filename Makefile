@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run demo test lint format bench bench-micro bench-faults clean
+
+run: .venv/.run
+	$(BIN)/seamline serve $(ARGS)
+
+demo: .venv/.run
+	$(BIN)/seamline demo
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/.bench
+	$(BIN)/python -m bench run $(ARGS)
+
+bench-faults: .venv/.bench
+	$(BIN)/python -m bench faults $(ARGS)
+
+bench-micro: .venv/.dev
+	$(BIN)/pytest bench/micro --benchmark-columns=median,iqr,rounds $(ARGS)
+
+clean:
+	rm -rf .venv .tools bench-results
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seamline needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
