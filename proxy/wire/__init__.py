@@ -1,0 +1,1 @@
+"""Byte-level JSON and SSE, with no knowledge of transcripts."""
