@@ -1,0 +1,1 @@
+"""What a request holds, read once, and the working copy that edits are made on."""

@@ -1,0 +1,290 @@
+"""Reads one message, block or tool into facts. Raises `msgspec.ValidationError` for a shape that does not fit."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from proxy import marks
+from proxy.outline import advisor_shape
+from proxy.outline import model as m
+from proxy.outline.model import Block, Message, Tool
+from proxy.wire.splice import decode_items, field, fields
+
+_ABSENT = Raw()
+_CLIENT_ID = re.compile(r"[a-zA-Z0-9_-]+")
+_BLANK_JSON = re.compile(
+    rb'"(?:[ ]|\\[ntrf]|\\u00(?:0[9a-dA-D]|20|[aA]0)|\xc2\xa0|\xe2\x80[\x80-\x8a]|\xe3\x80\x80)*+"'
+)
+_NOTHING = re.compile(rb'|null|""|\[\s*+\]')
+_EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
+_MINTED = re.compile(b'"' + re.escape(marks.SIGNATURE_PREFIX.encode()))
+_ARRAY, _OBJECT, _STRING = re.compile(rb"\["), re.compile(rb"\{"), re.compile(rb'"')
+
+
+class Marker(Struct, gc=False):
+    ttl: str | None = None
+
+
+class _WireBlock(Struct, gc=False):
+    type: str
+    text: Raw = _ABSENT
+    id: Any = None
+    tool_use_id: Any = None
+    name: Any = None
+    input: Raw = _ABSENT
+    content: Raw = _ABSENT
+    signature: Raw = _ABSENT
+    data: Raw = _ABSENT
+    is_error: Any = None
+    status: Any = None
+    tool: Raw = _ABSENT
+    tool_changes: Raw = _ABSENT
+    cache_control: Marker | None = None
+
+
+class _WireMessage(Struct, gc=False):
+    role: str
+    content: str | list[_WireBlock]
+    output_config: Raw = _ABSENT
+    clear_at: Any = None
+
+
+class _Part(Struct, gc=False):
+    """One item of a result's content."""
+
+    type: str = ""
+    text: Raw = _ABSENT
+    tool_name: str = ""
+    cache_control: Marker | None = None
+
+
+class _SearchContent(Struct, gc=False):
+    tool_references: list[_Part] | None = None
+
+
+class WireTool(Struct, gc=False):
+    type: str | None = None
+    name: str | None = None
+    defer_loading: bool | None = None
+    input_schema: Raw = _ABSENT
+    cache_control: Marker | None = None
+    model: Any = None
+    max_uses: Any = None
+    max_tokens: Any = None
+    caching: Any = None
+
+
+class _ToolChange(Struct, gc=False):
+    type: str = ""
+    name: str = ""
+    definition: WireTool | None = None
+
+
+_decode_message = msgspec.json.Decoder(_WireMessage).decode
+_decode_block = msgspec.json.Decoder(_WireBlock).decode
+_decode_blocks = msgspec.json.Decoder(list[_WireBlock]).decode
+_decode_parts = msgspec.json.Decoder(list[_Part]).decode
+_decode_search = msgspec.json.Decoder(_SearchContent).decode
+_decode_change = msgspec.json.Decoder(_ToolChange).decode
+_decode_tool = msgspec.json.Decoder(WireTool).decode
+_decode_tools = msgspec.json.Decoder(list[WireTool] | None).decode
+
+# Shared by every message that has one, which keeps cached outlines small.
+_PLAIN_TEXT = Block("text", m.CONTENT)
+
+
+def ttl_of(marker: Marker | None) -> str:
+    return "" if marker is None else marker.ttl or "5m"
+
+
+def read_message(source: bytes | Raw) -> Message:
+    wire = _decode_message(source)
+    content = wire.content
+    if isinstance(content, str):
+        blocks = [Block("text", m.CONTENT | m.BLANK) if content.isspace() else _PLAIN_TEXT] if content else []
+    else:
+        blocks = [_digest(block) for block in content]
+    traits = 0
+    calls, answers = [], []
+    for block in blocks:
+        if block.traits & m.RESULT:
+            answers.append(block.id)
+            if traits & m.CONTENT or wire.role != "user":
+                traits |= m.UNPAIRED
+        elif block.traits & m.CALL and wire.role == "assistant":
+            calls.append(block.id)
+        traits |= block.traits
+    if len(calls) > 1 or len(answers) > 1:
+        calls.sort()
+        answers.sort()
+        if len(set(calls)) < len(calls):
+            traits |= m.UNPAIRED
+    if not blocks or (traits & m.BLANK and all(block.traits & m.BLANK for block in blocks)):
+        traits |= m.EMPTY
+    if traits & (m.SERVER_CALL | m.SERVER_RESULT):
+        traits |= _server_traits(wire.role, blocks, source, traits)
+    configures = not _NOTHING.fullmatch(wire.output_config) if wire.output_config else False
+    return Message(wire.role, tuple(blocks), traits, tuple(calls), tuple(answers), configures, bool(wire.clear_at))
+
+
+def read_block(raw: bytes) -> Block:
+    return msgspec.structs.replace(_digest(_decode_block(raw)), raw=raw)
+
+
+def read_system(source: bytes | Raw) -> tuple[Block, ...]:
+    return tuple(map(_digest, _decode_blocks(source))) if _ARRAY.match(source) else ()
+
+
+def read_tools(source: bytes | Raw) -> tuple[Tool, ...]:
+    return tuple(map(_digest_tool, _decode_tools(source) or ())) if source else ()
+
+
+def read_tool(raw: bytes) -> Tool:
+    return _digest_tool(_decode_tool(raw))
+
+
+def _digest(wire: _WireBlock) -> Block:
+    kind = wire.type
+    if kind == "text":
+        if _BLANK_JSON.fullmatch(wire.text):
+            block = Block("text", m.CONTENT | m.BLANK | (m.EMPTY if len(wire.text) == 2 else 0))
+        elif wire.cache_control is None:
+            return _PLAIN_TEXT
+        else:
+            block = Block("text", m.CONTENT)
+    elif kind == "tool_use":
+        call_id = _text(wire.id)
+        traits = m.CONTENT | m.CALL | (0 if _CLIENT_ID.fullmatch(call_id) else m.ODD_ID)
+        block = Block("tool_use", traits, call_id, _text(wire.name))
+    elif kind == "tool_result":
+        block = _digest_result(wire)
+    elif kind in ("thinking", "redacted_thinking"):
+        seal = wire.signature if kind == "thinking" else wire.data
+        traits = m.UNSIGNED if _NOTHING.fullmatch(seal) else m.MINTED if _MINTED.match(seal) else 0
+        block = Block(kind, m.CONTENT | m.THINKING | traits, seal=zlib.crc32(seal))
+    elif kind in ("tool_addition", "tool_removal"):
+        block = _digest_tool_change(wire)
+    elif kind.endswith("_tool_use") and kind != "mcp_tool_use":
+        block = _digest_server_call(wire)
+    elif kind.endswith("_tool_result") and kind != "mcp_tool_result":
+        block = _digest_server_result(wire)
+    else:
+        block = Block(kind, m.CONTENT | (0 if _NOTHING.fullmatch(wire.tool_changes) else m.HIDDEN_TOOLS))
+    if wire.cache_control is not None:
+        block.ttl = ttl_of(wire.cache_control)
+        block.traits |= m.MARKED
+    return block
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _digest_result(wire: _WireBlock) -> Block:
+    block = Block("tool_result", m.RESULT | (m.RUNNING if wire.status == "running" else 0), _text(wire.tool_use_id))
+    if not _ARRAY.match(wire.content):
+        if wire.is_error and _NOTHING.fullmatch(wire.content):
+            block.traits |= m.EMPTY
+        return block
+    parts = _decode_parts(wire.content)
+    block.references = tuple(part.tool_name for part in parts if part.type == "tool_reference")
+    block.inner_ttls = tuple(ttl_of(part.cache_control) for part in parts if part.cache_control is not None)
+    if block.references:
+        block.traits |= m.REFERENCES | (m.MIXED if len(block.references) < len(parts) else 0)
+    if block.inner_ttls:
+        block.traits |= m.MARKED
+    if any(_BLANK_JSON.fullmatch(part.text) for part in parts):
+        block.traits |= m.BLANK
+    if wire.is_error and all(len(part.text) == 2 for part in parts):
+        block.traits |= m.EMPTY
+    return block
+
+
+def _digest_tool_change(wire: _WireBlock) -> Block:
+    change = _decode_change(wire.tool) if wire.tool else _ToolChange()
+    if change.definition is not None:
+        tool = _digest_tool(change.definition)
+        traits = m.CONTENT | m.DEFINITION | tool.traits & m.ADVISOR
+        return Block(wire.type, traits, name=tool.name, definition=tool)
+    if change.type == "tool_reference":
+        traits = m.CONTENT | m.REFERENCES
+        return Block(wire.type, traits, name=change.name, references=(change.name,))
+    return Block(wire.type, m.CONTENT)
+
+
+def _digest_server_call(wire: _WireBlock) -> Block:
+    block = Block(wire.type, m.CONTENT | m.SERVER_CALL, _text(wire.id), _text(wire.name))
+    if wire.type != "server_tool_use":
+        return block
+    odd_id = not advisor_shape.is_server_id(wire.id)
+    if block.name == advisor_shape.NAME:
+        block.traits |= m.ADVISOR | (m.MALFORMED if odd_id or not _EMPTY_OBJECT.fullmatch(wire.input) else 0)
+    elif block.name.startswith("tool_search_tool_"):
+        block.traits |= m.SEARCH
+    if odd_id:
+        block.traits |= m.ODD_ID
+    return block
+
+
+def _digest_server_result(wire: _WireBlock) -> Block:
+    block = Block(wire.type, m.CONTENT | m.SERVER_RESULT, _text(wire.tool_use_id))
+    if wire.type == "tool_search_tool_result":
+        block.traits |= m.SEARCH
+        if _OBJECT.match(wire.content):
+            block.references = tuple(part.tool_name for part in _decode_search(wire.content).tool_references or ())
+    elif wire.type == advisor_shape.RESULT_TYPE:
+        content = fields(wire.content) if _OBJECT.match(wire.content) else {}
+        block.name = msgspec.json.decode(content["type"]) if _STRING.match(content.get("type", b"")) else ""
+        block.traits |= m.ADVISOR | _variant_traits(block.name, content)
+        if not advisor_shape.is_server_id(block.id):
+            block.traits |= m.MALFORMED
+    return block
+
+
+def _variant_traits(variant: str, content: dict[str, Raw]) -> int:
+    if variant not in advisor_shape.VARIANT_FIELDS:
+        return m.UNKNOWN_VARIANT if variant else m.MALFORMED
+    if not _STRING.match(content.get(advisor_shape.VARIANT_FIELDS[variant], b"")):
+        return m.MALFORMED
+    padded = 0 if content.keys() <= advisor_shape.content_fields(variant) else m.PADDED
+    return padded | (m.REDACTED if variant == "advisor_redacted_result" else 0)
+
+
+def _server_traits(role: str, blocks: Sequence[Block], source: bytes | Raw, traits: int) -> int:
+    """What only the whole message shows: halves of pairs, and undocumented fields on Advisor blocks."""
+    found = 0 if role == "assistant" else m.LOOSE
+    waiting: set[str] = set()
+    for block in blocks:
+        if block.traits & (m.SERVER_CALL | m.SERVER_RESULT):
+            if (block.id in waiting) == bool(block.traits & m.SERVER_CALL):
+                found |= m.LOOSE
+            waiting ^= {block.id}
+    if traits & m.ADVISOR:
+        for block, raw in zip(blocks, decode_items(field(source, "content")), strict=True):
+            documented = advisor_shape.CALL_FIELDS if block.traits & m.SERVER_CALL else advisor_shape.RESULT_FIELDS
+            if block.traits & m.ADVISOR and not fields(raw).keys() <= documented:
+                block.traits |= m.PADDED
+                found |= m.PADDED
+    return found | (m.LOOSE if waiting else 0)
+
+
+def _digest_tool(wire: WireTool) -> Tool:
+    kind, name, ttl = wire.type or "custom", wire.name or "", ttl_of(wire.cache_control)
+    traits = (m.DEFERRED if wire.defer_loading else 0) | (m.MARKED if ttl else 0)
+    if kind == "custom":
+        return Tool("custom", name, traits, ttl)
+    if advisor_shape.is_declaration_type(kind):
+        caching = _text(wire.caching.get("ttl", "5m")) if isinstance(wire.caching, dict) else ""
+        max_uses, max_tokens = (n if isinstance(n, int) else None for n in (wire.max_uses, wire.max_tokens))
+        return Tool(kind, name, traits | m.ADVISOR, ttl, _text(wire.model) or None, max_uses, max_tokens, caching)
+    if kind.startswith("tool_search_tool_"):
+        traits |= m.SEARCH
+    elif kind == "tool_reference":
+        traits |= m.REFERENCES
+    elif not wire.input_schema:
+        traits |= m.TYPED | (m.HIDDEN_TOOLS if kind.endswith("toolset") or not name else 0)
+    return Tool(kind, name, traits, ttl)

@@ -1,0 +1,114 @@
+"""The facts about a request that decisions read. They hold no text and no view of the body, and never change.
+
+Traits are bits, set while a message is read and gathered upwards, so that a rule with nothing to look at costs
+one `&`. They are plain ints because `enum.IntFlag` operators run in Python.
+"""
+
+from msgspec import Struct
+
+from proxy.wire.splice import Member
+
+MARKED = 1 << 0  # carries `cache_control`
+THINKING = 1 << 1
+UNSIGNED = 1 << 2
+MINTED = 1 << 3  # thinking that this proxy signed
+BLANK = 1 << 4  # text that is only white space
+EMPTY = 1 << 5  # empty text, an empty error result, or a message with nothing in it
+CALL = 1 << 6  # a client tool call
+RESULT = 1 << 7  # its result
+CONTENT = 1 << 8  # anything but a client tool's result; in a user message it ends the assistant's turn
+RUNNING = 1 << 9
+ODD_ID = 1 << 10  # an id outside the API's pattern
+UNPAIRED = 1 << 11  # client calls and results that need a closer look
+SERVER_CALL = 1 << 12
+SERVER_RESULT = 1 << 13
+LOOSE = 1 << 14  # a server call or result whose other half is not in the same message
+SEARCH = 1 << 15  # a tool-search call, result or tool
+REFERENCES = 1 << 16  # names tools: a result that lists them, or a tool change
+MIXED = 1 << 17  # a result with references beside other content
+DEFINITION = 1 << 18  # defines a tool inline
+HIDDEN_TOOLS = 1 << 19  # brings in tools whose names the request does not show
+ADVISOR = 1 << 20  # an Advisor call, result or declaration
+MALFORMED = 1 << 21
+REDACTED = 1 << 22
+UNKNOWN_VARIANT = 1 << 23
+PADDED = 1 << 24  # an Advisor block with undocumented fields
+DEFERRED = 1 << 25
+TYPED = 1 << 26  # a tool that Anthropic defines, with no schema of its own
+
+
+class Tool(Struct, frozen=True, gc=False):
+    type: str
+    name: str
+    traits: int
+    ttl: str
+    model: str | None = None
+    max_uses: int | None = None
+    max_tokens: int | None = None
+    caching: str = ""
+
+
+class Block(Struct, gc=False):
+    type: str
+    traits: int
+    id: str = ""  # a call's own id, or the id that a result answers
+    name: str = ""
+    ttl: str = ""  # of its cache marker, if it has one
+    references: tuple[str, ...] = ()
+    inner_ttls: tuple[str, ...] = ()  # markers inside a result's content
+    seal: int = 0  # a checksum of a thinking block's signature
+    definition: Tool | None = None
+    raw: bytes = b""  # only once a draft has opened the block
+
+
+class Message(Struct, gc=False):
+    role: str
+    blocks: tuple[Block, ...]
+    traits: int
+    calls: tuple[str, ...]  # sorted ids of client tool calls
+    answers: tuple[str, ...]  # sorted ids that its results answer
+    has_output_config: bool
+    is_transient: bool  # it has `clear_at`, and so can carry no marker
+    origin: int = -1  # its index in the client's array; -1 for a message that was added
+    lead: int = -1  # where the comma and spacing before it start
+    start: int = -1
+    end: int = -1
+    raw: bytes | None = None  # only if it differs from the client's bytes
+
+    @property
+    def is_setting(self) -> bool:
+        """An empty system message with `output_config`: valid anywhere, and part of no turn."""
+        return self.role == "system" and self.has_output_config and not self.blocks
+
+
+class Envelope(Struct):
+    """Everything but the messages. The turns of one conversation share it."""
+
+    model: str
+    stream: bool
+    tools: tuple[Tool, ...]
+    system: tuple[Block, ...]
+    ttl: str
+    forced_tool: str | None
+    has_thread: bool
+    continues_thread: bool
+    sets_block_binding: bool
+    has_mcp_servers: bool
+    user_id: str
+    fallback_models: tuple[str | None, ...]  # `None` for one that the request leaves to the API
+    preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
+
+
+class Outline(Struct):
+    body: bytes
+    envelope: Envelope
+    messages: list[Message]
+    members: dict[str, Member]
+
+    def member(self, key: str) -> bytes:
+        found = self.members.get(key)
+        return self.body[found.start : found.end] if found else b""
+
+
+Place = tuple[int, int]
+"""A block's position: the index of its message, and its index there."""

@@ -1,0 +1,191 @@
+"""Reads a request body into an outline, from scratch or by extending the outline of the turn before."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from proxy.errors import ApiError
+from proxy.outline.blocks import Marker, read_message, read_system, read_tools, ttl_of
+from proxy.outline.model import Envelope, Message, Outline
+from proxy.wire.splice import Member, decode_items, item_spans, scan_members, value_end
+from proxy.wire.text import check_utf8, replace_lone_surrogates
+
+_ARRAY_END = re.compile(rb"\s*+\]")
+_COMMA = re.compile(rb"\s*+,")
+
+
+class MisfitError(Exception):
+    """Valid JSON that is not shaped like a Messages request."""
+
+
+class _WireRequest(Struct, gc=False):
+    model: str
+    messages: list[Raw]
+    stream: bool | None = None
+    system: Raw = Raw()
+    tools: Raw = Raw()
+    cache_control: Marker | None = None
+    tool_choice: dict[str, Any] | None = None
+    thread: dict[str, Any] | None = None
+    thinking: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+    mcp_servers: list[Raw] | None = None
+    fallbacks: list[dict[str, Any]] | str | None = None
+
+
+class _ModelOnly(Struct):
+    model: str
+
+
+_decode_request = msgspec.json.Decoder(_WireRequest).decode
+_decode_any = msgspec.json.Decoder(Raw).decode
+
+
+def read_request(body: bytes, previous: Outline | None = None) -> tuple[Outline, int]:
+    """The outline, and how many lone surrogates had to be replaced in its body to read it.
+
+    Raises `ApiError` for invalid JSON and `MisfitError` for another shape.
+    """
+    try:
+        try:
+            return _read(body, previous), 0
+        except (ValueError, MisfitError):
+            mended, count = replace_lone_surrogates(body)
+            # A decoder stops at the first wrong shape, so only this shows whether the rest is JSON.
+            check_utf8(mended)
+            _decode_any(mended)
+            if not count:
+                raise
+            return _read(mended, previous), count
+    except msgspec.ValidationError as error:
+        raise MisfitError(str(error)) from None
+    except RecursionError:
+        raise ApiError(400, "The request body is nested too deeply.") from None
+    except UnicodeDecodeError:
+        raise ApiError(400, "The request body is not valid JSON: it is not UTF-8.") from None
+    except msgspec.DecodeError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error if body else 'it is empty'}.") from None
+
+
+def read_model(body: bytes) -> str:
+    """The model that a misfit body names, if it names one."""
+    try:
+        return msgspec.json.decode(replace_lone_surrogates(body)[0], type=_ModelOnly).model
+    except ValueError:
+        return ""
+
+
+def _read(body: bytes, previous: Outline | None) -> Outline:
+    return (previous and _extend(previous, body)) or _read_whole(body)
+
+
+def _read_whole(body: bytes) -> Outline:
+    wire = _decode_request(body)
+    check_utf8(body)
+    messages: list[Message] = []
+    likely = {"system": wire.system, "tools": wire.tools}
+
+    def find_end(key: str, start: int) -> int:
+        if key != "messages" or not wire.messages or messages:
+            return value_end(body, start, likely.get(key))
+        try:
+            spans = item_spans(body, start, wire.messages)
+        except ValueError:
+            return value_end(body, start)
+        _read_messages(wire.messages, spans, messages)
+        close = _ARRAY_END.match(body, spans[-1][1])
+        return close.end() if close else value_end(body, start)
+
+    members: dict[str, Member] = {}
+    for member in scan_members(body, find_end):
+        # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
+        if members.setdefault(member.key, member) is not member:
+            raise MisfitError(f"the key `{member.key[:50]}` appears twice")
+    return Outline(body, _read_envelope(wire), messages, members)
+
+
+def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list[Message]) -> None:
+    for raw, (start, end) in zip(raws, spans, strict=True):
+        try:
+            message = read_message(raw)
+        except msgspec.ValidationError as error:
+            raise MisfitError(f"messages.{len(messages)}: {error}") from None
+        message.origin, message.start, message.end = len(messages), start, end
+        message.lead = messages[-1].end if messages else start
+        messages.append(message)
+
+
+def _read_envelope(wire: _WireRequest) -> Envelope:
+    forced = (wire.tool_choice or {}).get("name")
+    user_id = (wire.metadata or {}).get("user_id")
+    fallbacks = [{}] if isinstance(wire.fallbacks, str) else wire.fallbacks or ()
+    return Envelope(
+        model=wire.model,
+        stream=bool(wire.stream),
+        tools=read_tools(wire.tools),
+        system=read_system(wire.system),
+        ttl=ttl_of(wire.cache_control),
+        forced_tool=forced if isinstance(forced, str) else None,
+        has_thread=wire.thread is not None,
+        continues_thread=wire.thread is not None and wire.thread.get("type") == "continue",
+        sets_block_binding=wire.thinking is not None and wire.thinking.get("block_binding") is not None,
+        has_mcp_servers=bool(wire.mcp_servers),
+        user_id=user_id if isinstance(user_id, str) else "",
+        fallback_models=tuple(f["model"] if isinstance(f.get("model"), str) else None for f in fallbacks),
+    )
+
+
+def _extend(previous: Outline, body: bytes) -> Outline | None:
+    """The outline of a body that differs from the previous one only towards the end of `messages`, or `None`.
+
+    It equals what `_read_whole` gives. The bytes up to the end of some message are the same, so a parser is in the
+    same state there. The bytes from the array's `]` on are the same. If what lies between is a run of whole values,
+    the parser reaches that `]` in the same state too.
+    """
+    old = memoryview(previous.body)
+    array = previous.members["messages"]
+    growth = len(body) - len(old)
+    close = array.end - 1 + growth
+    if close <= array.start or not body.endswith(old[array.end - 1 :]):
+        return None
+    messages = previous.messages[: _shared_messages(previous, body, close)]
+    if not messages:
+        return None
+    cut = messages[-1].end
+    if comma := _COMMA.match(body, cut, close):
+        fresh = b"".join((b"[", memoryview(body)[comma.end() : close + 1]))
+        try:
+            raws = decode_items(fresh)
+        except ValueError:
+            return None
+        if not raws:
+            return None
+        check_utf8(fresh)
+        _read_messages(raws, item_spans(body, cut, raws), messages)
+    elif body[cut:close].strip(b" \t\r\n"):
+        return None
+    members = {
+        key: member if member.end < array.end else Member(key, *(offset + growth for offset in member[1:]))
+        for key, member in previous.members.items()
+    }
+    members["messages"] = array._replace(end=close + 1)
+    return Outline(body, previous.envelope, messages, members)
+
+
+def _shared_messages(previous: Outline, body: bytes, limit: int) -> int:
+    """How many messages end inside the bytes that both bodies start with. No byte is compared more than twice."""
+    old = memoryview(previous.body)
+    messages = previous.messages
+    same, same_end, differs = 0, 0, len(messages) + 1
+    # A client moves its cache marker, so the last message or two usually differ: try just before them first.
+    count = max(len(messages) - 2, 1)
+    while same + 1 < differs:
+        end = messages[count - 1].end
+        if end <= limit and body.startswith(old[same_end:end], same_end):
+            same, same_end = count, end
+        else:
+            differs = count
+        count = (same + differs) // 2
+    return same
