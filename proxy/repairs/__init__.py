@@ -1,0 +1,1 @@
+"""The mends for damaged transcripts. `rules.py` lists them in order."""

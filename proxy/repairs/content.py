@@ -1,0 +1,67 @@
+"""Removes content that the API refuses in itself: empty text, and thinking that it cannot verify."""
+
+from proxy.outline import model as m
+from proxy.outline.blocks import read_block
+from proxy.outline.draft import Draft, edit_block, marker_of
+from proxy.outline.model import Block, Place
+from proxy.repairs.removal import edit_blocks, remove_blocks
+from proxy.wire.splice import edit_array, edit_object, encode, field, items
+
+_EMPTY_ERROR = encode("The tool failed without a message.")
+
+
+def remove_thinking(draft: Draft, traits: int) -> int:
+    return remove_blocks(draft, (place for place, _ in draft.find(traits)))
+
+
+def remove_empty_content(draft: Draft) -> int:
+    places: list[Place] = []
+    empty: list[int] = []
+    for index, message in enumerate(draft.messages):
+        if not message.traits & m.EMPTY or message.is_setting:
+            continue
+        if not message.blocks:
+            if message.role != "assistant" or index < len(draft.messages) - 1:
+                empty.append(index)
+            continue
+        all_blank = all(block.type == "text" and block.traits & m.BLANK for block in message.blocks)
+        places += [
+            (index, number) for number, block in enumerate(message.blocks) if all_blank or block.traits & m.EMPTY
+        ]
+    edits = {
+        place: [edit_block(block, content=_EMPTY_ERROR)] if block.traits & m.RESULT else []
+        for place, block in zip(places, draft.open_places(places), strict=True)
+    }
+    edit_blocks(draft, edits, empty=empty)
+    return len(edits) + len(empty) + _remove_system_text(draft, m.EMPTY)
+
+
+def remove_blank_text(draft: Draft) -> int:
+    """Remove all blank text. The API often accepts it beside other content, so this waits for a refusal."""
+    places = [place for place, _ in draft.find(m.BLANK)]
+    edits = {
+        place: [_without_blank_parts(block)] if block.traits & m.RESULT else []
+        for place, block in zip(places, draft.open_places(places), strict=True)
+    }
+    edit_blocks(draft, edits)
+    return len(edits) + _remove_system_text(draft, m.BLANK)
+
+
+def _without_blank_parts(result: Block) -> Block:
+    content = field(result.raw, "content")
+    parts = [part for part in items(content) if not read_block(part).traits & m.BLANK]
+    return edit_block(result, content=edit_array(content, parts))
+
+
+def _remove_system_text(draft: Draft, trait: int) -> int:
+    count = sum(1 for block in draft.system if block.traits & trait)
+    if count:
+        source = draft.member("system")
+        kept: list[bytes] = []
+        for block, raw in zip(draft.system, items(source), strict=True):
+            if not block.traits & trait:
+                kept.append(raw)
+            elif block.ttl and kept and marker_of(kept[-1]) is None:
+                kept[-1] = edit_object(kept[-1], cache_control=marker_of(raw))
+        draft.set_member("system", edit_array(source, kept) if kept else None)
+    return count

@@ -1,0 +1,67 @@
+"""Mends references to tools that the request does not have."""
+
+from collections.abc import Callable
+
+from proxy.outline import model as m
+from proxy.outline.blocks import read_block
+from proxy.outline.draft import Draft, edit_block
+from proxy.outline.model import Block, Place
+from proxy.repairs.removal import edit_blocks, remove_tools
+from proxy.repairs.server_pairs import remove_pairs
+from proxy.wire.splice import edit_array, encode, field, items
+from proxy.wire.text import read_object
+
+_NO_TOOLS_LEFT = encode([{"type": "text", "text": "The tools found here are no longer available."}])
+
+
+def dead_name_test(draft: Draft) -> Callable[[str], bool]:
+    """Tells whether a name is surely absent. A search tool is never a valid target."""
+    tools = draft.declared_tools()
+    if draft.envelope.has_mcp_servers or draft.traits & m.HIDDEN_TOOLS or any(t.traits & m.HIDDEN_TOOLS for t in tools):
+        return {tool.name for tool in tools if tool.traits & m.SEARCH}.__contains__
+    live = {tool.name for tool in tools if not tool.traits & (m.SEARCH | m.REFERENCES)}
+    return lambda name: name not in live
+
+
+def remove_stale_searches(draft: Draft) -> int:
+    can_search = any(tool.traits & m.SEARCH for tool in draft.declared_tools())
+    is_dead = dead_name_test(draft)
+
+    def is_stale(block: Block) -> bool:
+        return block.type == "tool_search_tool_result" and (not can_search or any(map(is_dead, block.references)))
+
+    if not any(is_stale(block) for _, block in draft.find(m.SEARCH)):
+        return 0
+    return remove_pairs(draft, lambda pair: is_stale(pair.block))
+
+
+def remove_dead_references(draft: Draft) -> int:
+    count = remove_tools(draft, m.REFERENCES)
+    is_dead = dead_name_test(draft)
+    places = [
+        place
+        for place, block in draft.find(m.REFERENCES)
+        if block.traits & m.MIXED or any(map(is_dead, block.references))
+    ]
+    edits: dict[Place, list[Block]] = {
+        place: _without_dead_references(block, is_dead) if block.traits & m.RESULT else []
+        for place, block in zip(places, draft.open_places(places), strict=True)
+    }
+    edit_blocks(draft, edits)
+    return count + len(edits)
+
+
+def referenced_name(part: bytes) -> str | None:
+    value = read_object(part) or {}
+    return str(value.get("tool_name", "")) if value.get("type") == "tool_reference" else None
+
+
+def _without_dead_references(result: Block, is_dead: Callable[[str], bool]) -> list[Block]:
+    content = field(result.raw, "content")
+    parts = [(part, referenced_name(part)) for part in items(content)]
+    live = [part for part, name in parts if name is not None and not is_dead(name)]
+    other = [part for part, name in parts if name is None]
+    if not live:
+        return [edit_block(result, content=edit_array(content, other) if other else _NO_TOOLS_LEFT)]
+    # The API refuses references beside other content, so that content follows the result.
+    return [edit_block(result, content=edit_array(content, live)), *map(read_block, other)]

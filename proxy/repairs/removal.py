@@ -1,0 +1,145 @@
+"""Replaces and removes blocks and tools, and keeps what is left acceptable. Every rule and policy removes through here.
+
+A removed block's cache marker moves to the nearest earlier block that can carry one. An emptied message goes. A
+constant text stands in where removal would leave a shape that the API refuses.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from proxy.outline import model as m
+from proxy.outline.draft import Draft, edit_block, marker_of, new_message, text_block
+from proxy.outline.model import Block, Message, Place, Tool
+from proxy.wire.splice import edit_object
+
+STAND_IN = text_block("(omitted)")
+
+Edits = Mapping[Place, Sequence[Block]]
+
+
+def remove_blocks(draft: Draft, places: Iterable[Place]) -> int:
+    edits: Edits = dict.fromkeys(places, ())
+    edit_blocks(draft, edits)
+    return len(edits)
+
+
+def edit_blocks(draft: Draft, edits: Edits, *, empty: Collection[int] = (), moving: bool = False) -> None:
+    """Put opened blocks in the place of others; none removes it. `empty` names messages that have no blocks and go.
+
+    With `moving`, a removed block is inserted elsewhere by the same edits, and takes its marker along.
+    """
+    if not edits and not empty:
+        return
+    touched: dict[int, dict[int, Sequence[Block]]] = defaultdict(dict, {index: {} for index in empty})
+    for (index, number), blocks in edits.items():
+        touched[index][number] = blocks
+    kept: list[Message] = []
+    disturbed = False
+    for index, message in enumerate(draft.messages):
+        if index in touched:
+            blocks = _edit_content(draft, message, touched[index], kept, moving)
+            if not blocks and not _must_stay(message, _last_turn(kept), _next_turn(draft.messages, index)):
+                disturbed = True
+                continue
+            message = draft.rebuild(message, blocks or [STAND_IN])
+        if not message.is_setting:
+            if disturbed and message.role == "system" and not may_precede_system(_last_turn(kept)):
+                kept.append(new_message("user", [STAND_IN]))
+            disturbed = index in touched
+        kept.append(message)
+    draft.set_messages(kept)
+
+
+def may_precede_system(message: Message | None) -> bool:
+    if message is None:
+        return False
+    return message.role != "assistant" or _ends_on(message, m.SERVER_RESULT)
+
+
+def _edit_content(
+    draft: Draft, message: Message, edits: Mapping[int, Sequence[Block]], earlier: list[Message], moving: bool
+) -> list[Block]:
+    blocks: list[Block] = []
+    gap = False
+    for number, block in enumerate(draft.open(message)):
+        replacement = edits.get(number, (block,))
+        if not replacement:
+            gap = True
+            if block.ttl and not moving:
+                _move_marker_back(draft, block, blocks, earlier)
+            continue
+        if gap and blocks and blocks[-1].traits & replacement[0].traits & m.THINKING:
+            blocks.append(STAND_IN)
+        gap = False
+        blocks += replacement
+    if gap and blocks and blocks[-1].traits & m.THINKING:
+        blocks.append(STAND_IN)
+    return blocks
+
+
+def _must_stay(emptied: Message, before: Message | None, after: Message | None) -> bool:
+    if emptied.role == "system":
+        return emptied.has_output_config
+    if after is not None and after.role == emptied.role:
+        return False
+    if emptied.role == "user":
+        # Every user turn was once the final one, and needed its stand-in then. Keeping it keeps the prefix.
+        return before is None or before.role != "user"
+    return before is not None and (before.role == "system" or _ends_on(before, m.THINKING))
+
+
+def _ends_on(message: Message, trait: int) -> bool:
+    return bool(message.blocks and message.blocks[-1].traits & trait)
+
+
+def _last_turn(messages: Sequence[Message]) -> Message | None:
+    return next((message for message in reversed(messages) if not message.is_setting), None)
+
+
+def _next_turn(messages: Sequence[Message], index: int) -> Message | None:
+    return next((messages[n] for n in range(index + 1, len(messages)) if not messages[n].is_setting), None)
+
+
+def _last_carrier(blocks: Sequence[Block]) -> int | None:
+    for number in range(len(blocks) - 1, -1, -1):
+        block = blocks[number]
+        is_blank_text = block.type == "text" and block.traits & m.BLANK
+        if not (block.traits & m.THINKING or is_blank_text or block.type == "fallback"):
+            return number
+    return None
+
+
+def _move_marker_back(draft: Draft, removed: Block, blocks: list[Block], earlier: list[Message]) -> None:
+    if (number := _last_carrier(blocks)) is not None:
+        if not blocks[number].ttl:
+            blocks[number] = edit_block(blocks[number], cache_control=marker_of(removed.raw))
+        return
+    for index in range(len(earlier) - 1, -1, -1):
+        message = earlier[index]
+        if not message.is_transient and (number := _last_carrier(message.blocks)) is not None:
+            if not message.blocks[number].ttl:
+                opened = draft.open(message)
+                opened[number] = edit_block(opened[number], cache_control=marker_of(removed.raw))
+                earlier[index] = draft.rebuild(message, opened)
+            return
+
+
+def without_tools(tools: Sequence[tuple[Tool, bytes]], doomed: Collection[int]) -> list[bytes]:
+    """The tools but those at these indexes. A removed tool's marker moves to the nearest earlier loaded one."""
+    kept: list[bytes] = []
+    carrier: int | None = None
+    for index, (tool, raw) in enumerate(tools):
+        if index not in doomed:
+            carrier = carrier if tool.traits & m.DEFERRED else len(kept)
+            kept.append(raw)
+        elif tool.ttl and carrier is not None and marker_of(kept[carrier]) is None:
+            kept[carrier] = edit_object(kept[carrier], cache_control=marker_of(raw))
+    return kept
+
+
+def remove_tools(draft: Draft, traits: int) -> int:
+    """Remove from `tools` every entry with any of these traits."""
+    doomed = {index for index, tool in enumerate(draft.tools) if tool.traits & traits}
+    if doomed:
+        draft.set_tools(without_tools(draft.open_tools(), doomed))
+    return len(doomed)

@@ -1,0 +1,154 @@
+"""Mends server tool calls and results that do not pair up. Advice is kept wherever it can be."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+import msgspec
+
+from proxy.outline import advisor_shape
+from proxy.outline import model as m
+from proxy.outline.draft import Draft, edit_block, new_block, text_block, with_marker_of
+from proxy.outline.model import Block, Message, Place
+from proxy.repairs.removal import edit_blocks
+from proxy.repairs.server_pairs import Pair, remove_pairs, server_pairs
+from proxy.wire.splice import encode, field
+
+
+def remove_malformed_advice(draft: Draft) -> int:
+    return remove_pairs(draft, lambda pair: pair.traits & m.MALFORMED)
+
+
+def add_advisor_beta(draft: Draft) -> int:
+    if any(map(advisor_shape.is_beta, draft.betas)):
+        return 0
+    draft.betas += (advisor_shape.BETA,)
+    return 1
+
+
+def remove_server_orphans(draft: Draft) -> int:
+    has_advisor = any(tool.traits & m.ADVISOR for tool in draft.declared_tools())
+
+    def is_orphan(pair: Pair) -> bool:
+        if pair.traits & m.SERVER_CALL and pair.result is None and pair.block.type != "server_tool_use":
+            return False  # a kind of call that is not known here
+        if pair.is_pending:
+            return bool(pair.traits & m.ADVISOR) and not has_advisor
+        if pair.traits & m.ADVISOR and pair.result is not None:
+            return False  # the Advisor's own rules keep these
+        return pair.call is None or pair.interrupted
+
+    return remove_pairs(draft, is_orphan)
+
+
+def remove_foreign_server_calls(draft: Draft) -> int:
+    return remove_pairs(draft, lambda pair: pair.traits & m.ODD_ID)
+
+
+def restore_advisor_calls(draft: Draft) -> int:
+    pairs = server_pairs(draft.messages)
+    seen: Counter[str] = Counter()
+    orphans: dict[Place, int] = {}
+    for pair in pairs:
+        if pair.result is not None and pair.call is None and pair.traits & m.ADVISOR:
+            orphans[pair.result] = seen[pair.block.id]
+        seen[pair.block.id] += 1
+    edits: dict[Place, list[Block]] = {}
+    for (place, repeats), result in zip(orphans.items(), draft.open_places(list(orphans)), strict=True):
+        if draft.messages[place[0]].role != "assistant":
+            edits[place] = _advice_as_text(result)
+            continue
+        if repeats:
+            result = edit_block(result, tool_use_id=encode(f"{result.id}_repeat{repeats}"))
+        edits[place] = [new_block(advisor_shape.call_block(result.id)), result]
+    edit_blocks(draft, edits)
+    return len(edits)
+
+
+def _advice_as_text(result: Block) -> list[Block]:
+    """Only an assistant message can hold a pair."""
+    if result.name != "advisor_result":
+        return []
+    advice = msgspec.json.decode(field(field(result.raw, "content"), "text"))
+    return [with_marker_of(result, text_block(f"Advice from the advisor:\n{advice}"))]
+
+
+def rejoin_split_advice(draft: Draft) -> int:
+    pairs = server_pairs(draft.messages)
+    splits = _advisor_splits(pairs)
+    if not splits:
+        return 0
+    _move_intruders(draft, pairs, splits)
+    if remaining := _advisor_splits(server_pairs(draft.messages)):
+        calls, results = [call for call, _ in remaining], [result for _, result in remaining]
+        edits: dict[Place, Sequence[Block]] = dict.fromkeys(calls, ())
+        edits |= zip(results, zip(draft.open_places(calls), draft.open_places(results), strict=True), strict=True)
+        edit_blocks(draft, edits, moving=True)
+    return 2 * len(splits)
+
+
+def _advisor_splits(pairs: Sequence[Pair]) -> list[tuple[Place, Place]]:
+    return [(p.call, p.result) for p in pairs if p.call and p.result and p.interrupted and p.traits & m.ADVISOR]
+
+
+def _move_intruders(draft: Draft, pairs: Sequence[Pair], splits: Sequence[tuple[Place, Place]]) -> None:
+    messages = draft.messages
+    landings = _next_landings(messages, pairs)
+    destinations: dict[int, int] = {}
+    for call_index, result_index in {(call[0], result[0]) for call, result in splits}:
+        landing = landings[result_index]
+        if landing is not None:
+            destinations |= dict.fromkeys(_intruders(messages, call_index, result_index), landing)
+    if not destinations:
+        return
+    arrivals: dict[int, list[Block]] = defaultdict(list)
+    groups: list[tuple[Message, list[Block] | None]] = []
+    for index, message in enumerate(messages):
+        if index in destinations:
+            arrivals[destinations[index]] += draft.open(message)
+        elif index - 1 in destinations:
+            first, joined = groups[-1]
+            joined = draft.open(first) if joined is None else joined
+            joined += draft.open(message)
+            groups[-1] = first, joined
+        elif index in arrivals:
+            blocks = draft.open(message)
+            behind = max((number + 1 for number, block in enumerate(blocks) if block.traits & m.RESULT), default=0)
+            groups.append((message, [*blocks[:behind], *arrivals[index], *blocks[behind:]]))
+        else:
+            groups.append((message, None))
+    draft.set_messages([message if blocks is None else draft.rebuild(message, blocks) for message, blocks in groups])
+
+
+def _intruders(messages: Sequence[Message], call_index: int, result_index: int) -> list[int]:
+    """The user messages between a call and its result, if they are one turn with no tool results."""
+    found: list[int] = []
+    for index in range(call_index + 1, result_index):
+        message = messages[index]
+        if message.role == "assistant":
+            continue
+        if message.role != "user" or message.traits & m.RESULT or (found and found[-1] != index - 1):
+            return []
+        found.append(index)
+    return found
+
+
+def _next_landings(messages: Sequence[Message], pairs: Sequence[Pair]) -> list[int | None]:
+    """For each message, where the results end in the next user turn that leaves no server call pending."""
+    steps = [0] * (len(messages) + 1)
+    for pair in pairs:
+        if pair.call is not None and (pair.result is not None or pair.is_pending):
+            steps[pair.call[0]] += 1
+            steps[pair.result[0] if pair.result else len(messages)] -= 1
+    waiting = list(accumulate(steps))
+    landings: list[int | None] = [None] * len(messages)
+    landing: int | None = None
+    turn_has_results = False
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role == "assistant":
+            turn_has_results = False
+        elif message.role == "user" and not waiting[index] and not turn_has_results:
+            landing, turn_has_results = index, bool(message.traits & m.RESULT)
+        landings[index] = landing
+    return landings
