@@ -1,0 +1,1 @@
+"""The config file: its shape, reading it, and editing it."""

@@ -1,0 +1,69 @@
+"""Words for config mistakes. Each names the key and the fix, and none quotes a value that could be a secret."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+
+class ConfigError(Exception):
+    pass
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.6):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(known)}." if known else "None is defined."
+
+
+def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
+    """Raise `ConfigError` for the first unknown or missing key. msgspec's own errors leave out table names."""
+    if not isinstance(shape, inspect.StructType | inspect.DictType):
+        return
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path}: must be a table, written [{path}].")
+    prefix = f"{path}." if path else ""
+    if isinstance(shape, inspect.DictType):
+        for name, item in value.items():
+            check_shape(item, shape.value_type, prefix + name)
+        return
+    fields = {field.name: field for field in shape.fields}
+    for name, item in value.items():
+        if name not in fields:
+            raise ConfigError(f"{prefix}{name}: unknown key. {nearest(name, fields)}")
+        check_shape(item, fields[name].type, prefix + name)
+        if not isinstance(fields[name].type, inspect.StructType | inspect.DictType):
+            check_value(item, shape.cls, name, prefix + name)
+    for name, field in fields.items():
+        if field.required and name not in value:
+            raise ConfigError(f"{prefix}{name}: missing. Add it, as {_describe(field.type)}.")
+
+
+def check_value(value: Any, section: type[msgspec.Struct], name: str, label: str, *, strict: bool = False) -> Any:
+    """The value as the type of that key. Unless `strict`, text may stand for a number or a boolean."""
+    kind = next(field.type for field in msgspec.structs.fields(section) if field.name == name)
+    try:
+        return msgspec.convert(value, kind, strict=strict or not isinstance(value, str))
+    except msgspec.ValidationError:
+        raise ConfigError(f"{label}: must be {_describe(inspect.type_info(kind))}.") from None
+
+
+def _describe(shape: inspect.Type) -> str:
+    match shape:
+        case inspect.UnionType(types=types):
+            return " or ".join(_describe(kind) for kind in types if not isinstance(kind, inspect.NoneType))
+        case inspect.LiteralType(values=values):
+            return "one of " + ", ".join(f'"{value}"' for value in values)
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType(ge=least, le=most):
+            return f"a whole number from {least}" + (f" to {most}" if most else " up")
+        case inspect.FloatType(gt=above):
+            return "a number above 0" if above is not None else "a number from 0 up"
+        case inspect.VarTupleType(item_type=item, min_length=least):
+            return f"a {'non-empty ' if least else ''}list in [brackets], each item {_describe(item)}"
+        case inspect.StrType(pattern=pattern) if pattern:
+            return "64 hexadecimal digits"
+    return "a non-empty string in quotes"
