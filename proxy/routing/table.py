@@ -1,0 +1,126 @@
+"""A config, resolved into the destinations, routes and scopes that requests use."""
+
+import fnmatch
+import hashlib
+import hmac
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from proxy.config.load import holds_unguarded_keys
+from proxy.config.schema import Config, Key, Provider
+from proxy.config.urls import parse_url
+from proxy.errors import ApiError
+
+Lane = Literal["native", "translated"]
+
+
+class Destination:
+    """A provider, with everything that follows from its settings."""
+
+    def __init__(self, name: str, settings: Provider, *, is_default: bool) -> None:
+        self.name = name
+        self.settings = settings
+        self.url = parse_url(settings.base_url)
+        self.speaks_anthropic = settings.format == "anthropic"
+        vouched = self.url.is_anthropic if settings.first_party is None else settings.first_party
+        self.is_first_party = self.speaks_anthropic and vouched
+        forward = settings.forward_advisor_tool
+        self.takes_advisor = self.speaks_anthropic and (self.is_first_party if forward is None else forward)
+        usual_search = "inject" if self.is_first_party else "keep"
+        self.tool_search = (settings.tool_search or usual_search) if self.speaks_anthropic else "expand"
+        self.uses_caller_credential = is_default and settings.api_key is None
+
+
+class Target(NamedTuple):
+    destination: Destination
+    model: str
+    weight: float = 1.0
+
+    @property
+    def name(self) -> str:
+        return f"{self.destination.name}/{self.model}"
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    lane: Lane
+    targets: tuple[Target, ...]
+    balanced: bool = False
+
+
+class Scope:
+    """What one client key may run."""
+
+    def __init__(self, name: str, key: Key) -> None:
+        self.name = name
+        self.digest = key.digest
+        self.limits_models = key.models is not None
+        self._models = re.compile("|".join(map(fnmatch.translate, key.models or ())) or "(?!)")
+        self._providers = key.providers
+
+    def allows_model(self, model: str | None) -> bool:
+        return not self.limits_models or (model is not None and self._models.match(model) is not None)
+
+    def allows_provider(self, name: str) -> bool:
+        return self._providers is None or name in self._providers
+
+    def allows(self, target: Target) -> bool:
+        return self.allows_provider(target.destination.name) and self.allows_model(target.model)
+
+
+UNLIMITED = Scope("", Key())
+
+
+class RoutingTable:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.server = config.server
+        self.destinations = {
+            name: Destination(name, settings, is_default=name == config.default_provider)
+            for name, settings in config.providers.items()
+        }
+        self.default = self.destinations.get(config.default_provider or "")
+        self.combos = {}
+        for name, combo in config.combos.items():
+            weights = combo.weights or [1.0] * len(combo.targets)
+            targets = tuple(self._target(text, weight) for text, weight in zip(combo.targets, weights, strict=True))
+            self.combos[name] = Route(name, "translated", targets, combo.strategy == "balance")
+        self._scopes = [Scope(name, key) for name, key in config.keys.items()]
+        self.is_local_only = holds_unguarded_keys(config)
+        self.advisor = self.resolve(config.advisor.model or "") if config.advisor.mode != "off" else None
+
+    def resolve(self, model: str) -> Route:
+        if combo := self.combos.get(model):
+            return combo
+        if self.without_prefix(model) != model:
+            return Route(model, "translated", (self._target(model),))
+        if self.default is None:
+            raise ApiError(
+                404, f'model: "{model[:100]}" is not a combo or provider/model, and no default_provider is set.'
+            )
+        return Route(model, "native" if self.default.speaks_anthropic else "translated", (Target(self.default, model),))
+
+    def without_prefix(self, model: str) -> str:
+        provider, _, bare = model.partition("/")
+        return bare if bare and provider in self.destinations else model
+
+    def authenticate(self, credentials: Iterable[bytes]) -> Scope:
+        """Every key is compared in full, so that the time taken tells nothing about any."""
+        if not self._scopes:
+            return UNLIMITED
+        found = None
+        for credential in credentials:
+            digest = hashlib.sha256(credential).hexdigest()
+            for scope in self._scopes:
+                if hmac.compare_digest(digest, scope.digest):
+                    found = found or scope
+        if found is None:
+            raise ApiError(401, "This proxy needs one of its own client keys, in x-api-key or Authorization: Bearer.")
+        return found
+
+    def _target(self, text: str, weight: float = 1.0) -> Target:
+        provider, _, model = text.partition("/")
+        return Target(self.destinations[provider], model, weight)
