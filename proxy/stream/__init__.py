@@ -1,0 +1,1 @@
+"""What the client gets back: upstream legs checked and joined into one message."""

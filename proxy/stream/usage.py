@@ -1,0 +1,49 @@
+"""Token usage across the legs of one message."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from proxy.stream.message import Json, as_object
+
+COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+ADVISOR_ITERATION = "advisor_message"
+
+
+@dataclass(slots=True)
+class Spend:
+    """What one upstream response reported."""
+
+    provider: str
+    model: str
+    usage: Json
+    is_advisor: bool = False
+
+    def iterations(self) -> list[Json]:
+        listed = self.usage.get("iterations")
+        if isinstance(listed, list) and listed and not self.is_advisor:
+            return list(map(as_object, listed))
+        entry = {"type": ADVISOR_ITERATION, "model": self.model} if self.is_advisor else {"type": "message"}
+        counts = {name: self.usage.get(name) or 0 for name in COUNTS}
+        breakdown = self.usage.get("cache_creation")
+        return [entry | counts | ({"cache_creation": breakdown} if breakdown else {})]
+
+
+def total_usage(spends: Sequence[Spend]) -> Json:
+    """As the API reports it: the top level sums the executor's passes, and only `iterations` shows the Advisor."""
+    total: Json = {}
+    for spend in spends:
+        if not spend.is_advisor:
+            total = _add(total, spend.usage)
+    return total | {"iterations": [entry for spend in spends for entry in spend.iterations()]}
+
+
+def _add(total: Json, usage: Json) -> Json:
+    summed = dict(total)
+    for name, value in usage.items():
+        if isinstance(value, dict):
+            summed[name] = _add(as_object(total.get(name)), value)
+        elif type(value) is int and type(total.get(name)) is int:
+            summed[name] += value
+        elif value is not None:
+            summed[name] = value
+    return summed
