@@ -1,0 +1,1 @@
+"""What is sent to one target. `plan.py` states the order of the stages."""

@@ -1,0 +1,91 @@
+"""Tool search for upstreams that have it (`inject`), and its undoing for those that do not (`expand`)."""
+
+from functools import cache
+
+from proxy.config.schema import Server
+from proxy.outline import advisor_shape
+from proxy.outline import model as m
+from proxy.outline.blocks import read_tool
+from proxy.outline.draft import Draft, edit_block, marker_of, text_block, with_marker_of
+from proxy.outline.model import Block, Place, Tool
+from proxy.repairs.references import referenced_name
+from proxy.repairs.removal import edit_blocks, without_tools
+from proxy.wire.splice import edit_array, edit_object, encode, field, items
+
+INJECTED = "tool-search-injected"
+EXPANDED = "tool-search-expanded"
+_SEARCH_TOOL = encode({"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"})
+
+
+@cache
+def _folded(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(name.casefold() for name in (*names, advisor_shape.NAME))
+
+
+def inject(draft: Draft, settings: Server) -> bool:
+    """It depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
+    if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & (m.DEFERRED | m.SEARCH):
+        return False
+    core, forced = _folded(settings.tool_search_core), draft.envelope.forced_tool
+    defers = [
+        tool.type == "custom" and tool.name.casefold() not in core and tool.name != forced for tool in draft.tools
+    ]
+    if draft.envelope.has_thread or not any(defers):
+        return False
+    raws = []
+    search_tool = _SEARCH_TOOL
+    for (tool, raw), defer in zip(draft.open_tools(), defers, strict=True):
+        if defer and tool.ttl:
+            search_tool = edit_object(_SEARCH_TOOL, cache_control=marker_of(raw))
+            raw = edit_object(raw, cache_control=None)
+        raws.append(edit_object(raw, defer_loading=b"true") if defer else raw)
+    draft.set_tools([*raws, search_tool])
+    return True
+
+
+def expand(draft: Draft) -> bool:
+    if not (draft.traits | draft.preamble_traits) & (m.SEARCH | m.DEFERRED | m.REFERENCES | m.DEFINITION):
+        return False
+    # By name, so that a later definition replaces an earlier one in its place.
+    known = {tool.name or f"#{index}": (tool, raw) for index, (tool, raw) in enumerate(draft.open_tools())}
+    places = [place for place, _ in draft.find(m.SEARCH | m.REFERENCES | m.DEFINITION)]
+    blocks = draft.open_places(places)
+    wanted = {block.name for _, block in draft.find(m.CALL)} | {draft.envelope.forced_tool or ""}
+    withdrawn: set[str] = set()
+    for block in blocks:
+        if block.definition is not None:
+            raw = field(field(block.raw, "tool"), "definition")
+            known[block.name] = read_tool(raw), raw
+        names = block.references or (block.name,)
+        wanted.update(names)
+        (withdrawn.update if block.type == "tool_removal" else withdrawn.difference_update)(names)
+    tools = list(known.values())
+    loads_all = any(tool.traits & m.SEARCH for tool, _ in tools) and "toolsearch" not in map(str.casefold, known)
+
+    def is_left_out(tool: Tool) -> bool:
+        is_unloaded = tool.traits & m.DEFERRED and not loads_all and tool.name not in wanted
+        return bool(tool.traits & (m.SEARCH | m.REFERENCES) or is_unloaded or tool.name in withdrawn)
+
+    if tools:
+        plain = [(read_tool(raw), raw) for raw in (edit_object(raw, defer_loading=None) for _, raw in tools)]
+        draft.set_tools(without_tools(plain, {index for index, (tool, _) in enumerate(tools) if is_left_out(tool)}))
+    edits: dict[Place, list[Block]] = {place: _as_text(block) for place, block in zip(places, blocks, strict=True)}
+    edit_blocks(draft, edits)
+    return True
+
+
+def _as_text(block: Block) -> list[Block]:
+    if block.traits & m.SERVER_CALL:
+        return []
+    if block.traits & m.RESULT:
+        content = field(block.raw, "content")
+        parts = [
+            part if (name := referenced_name(part)) is None else text_block(f"Tool loaded: {name}").raw
+            for part in items(content)
+        ]
+        return [edit_block(block, content=edit_array(content, parts))]
+    if block.traits & m.SERVER_RESULT:
+        text = f"Tools found: {', '.join(block.references) or 'none'}"
+    else:
+        text = f"Tool {'removed' if block.type == 'tool_removal' else 'loaded'}: {block.name}"
+    return [with_marker_of(block, text_block(text))]
