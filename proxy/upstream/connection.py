@@ -1,0 +1,195 @@
+"""One HTTP/1.1 connection to a provider. Response bytes go to a listener straight from `data_received`."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import httptools
+
+from proxy.wire.splice import Buffer
+
+Headers = list[tuple[bytes, bytes]]  # names in lower case
+
+_LONGEST_HEAD = 256 * 1024
+_DELTA_START = b"event: content_block_delta\ndata: "
+_CHUNK_END = b"\n\n\r\n"
+# By the length of a read: how it must start if it is one chunk that holds a delta. Longer reads are parsed.
+_DELTA_CHUNK_STARTS = {
+    len(b"%x" % size) + size + 4: b"%x\r\n%b" % (size, _DELTA_START) for size in range(len(_DELTA_START) + 2, 1024)
+}
+
+
+class UpstreamError(Exception):
+    """`cause` is `connect`, `timeout` or `cut`. The message completes the words "The provider ..."."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Listener(Protocol):
+    def on_connection(self, connection: "Connection") -> None: ...
+
+    def on_head(self, status: int, headers: Headers) -> None: ...
+
+    def on_data(self, data: bytes, is_last: bool) -> None:
+        """Called once for each read after the head, with no data if the read held none."""
+
+
+class Connection(asyncio.Protocol):
+    __slots__ = (
+        "_done", "_has_length", "_head_bytes", "_headers", "_is_chunked", "_is_complete", "_is_head_only", "_listener",
+        "_parser", "_pieces", "_status", "_writable", "has_answered", "heard", "idle_since", "is_paused",
+        "is_reusable", "on_body", "relayed", "shortcut", "transport",
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._listener: Listener | None = None
+        self._writable: asyncio.Future[None] | None = None
+        self._done: asyncio.Future[Exception | None] | None = None
+        # A listener may set this after any read, to be handed the next reads that are each one framed delta.
+        self.shortcut: Callable[[bytes], object] | None = None
+        # Flags, cleared by whoever watches for silence: a clock read for each event would cost more.
+        self.heard = self.relayed = False
+        self.is_paused = False
+        self.is_reusable = True
+        self.idle_since = 0.0
+
+    def begin(self, listener: Listener, *, head_only: bool) -> "asyncio.Future[Exception | None]":
+        """The future gets `None` when the response is whole, or else what ended it."""
+        self._listener, self._is_head_only = listener, head_only
+        self._done = asyncio.get_running_loop().create_future()
+        self._headers: Headers = []
+        self._status = self._head_bytes = 0
+        self._is_chunked = self._has_length = self._is_complete = self.has_answered = False
+        listener.on_connection(self)
+        return self._done
+
+    async def write(self, data: Buffer) -> bool:
+        """Write, and wait while the peer is behind. False if the exchange is already over."""
+        if self._listener is None:
+            return False
+        self.transport.write(data)
+        self.heard = True
+        if self._writable is not None:
+            await self._writable
+        return self._listener is not None
+
+    def pause(self) -> None:
+        if self._listener is not None and not self.is_paused:
+            self.is_paused = True
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self.is_paused:
+            self.is_paused = False
+            if not self.transport.is_closing():
+                self.transport.resume_reading()
+
+    def abort(self, error: Exception | None = None) -> None:
+        self.is_reusable = False
+        self._finish(error)
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        shortcut = self.shortcut
+        if shortcut is not None:
+            # Sending such a read on with its framing skips both parsers.
+            size = len(data)
+            start = _DELTA_CHUNK_STARTS.get(size)
+            if start and data.startswith(start) and data.find(10, len(start)) == size - 4 and data.endswith(_CHUNK_END):
+                self.relayed = True
+                shortcut(data)
+                return
+            self.shortcut = None
+        try:
+            self._parse(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.abort(UpstreamError("cut", "sent a response that is not valid HTTP"))
+        except Exception as error:
+            self.abort(error)
+
+    def _parse(self, data: bytes) -> None:
+        listener = self._listener
+        if listener is None or self._parser is None:
+            self.abort()
+            return
+        self.heard = self.has_answered = True
+        had_head = self._status
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            if not self._is_complete:
+                raise
+            self.is_reusable = False  # bytes after the response
+        if not self._status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _LONGEST_HEAD:
+                raise UpstreamError("cut", "sent response headers without end")
+            return
+        if not had_head:
+            headers, self._headers = self._headers, []
+            listener.on_head(self._status, headers)
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        listener.on_data(body, self._is_complete)
+        if self._is_complete:
+            self._finish(None)
+        elif not (self._is_chunked and body.endswith(b"\n\n") and data.endswith(_CHUNK_END)):
+            # Only if the read ended on a chunk's closing CRLF is the parser between chunks, and safe to bypass.
+            self.shortcut = None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._status:  # trailers are dropped
+            name = name.lower()
+            self._headers.append((name, value))
+            if name == b"content-length":
+                self._has_length = True
+            elif name == b"transfer-encoding":
+                self._is_chunked = value.strip().lower().endswith(b"chunked")
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        if self._is_complete:
+            raise ValueError("a second response to one request")
+        status = self._parser.get_status_code()
+        if status < 200:
+            self._headers.clear()
+            return
+        self._status = status
+        self._is_complete = self._is_head_only
+        self.is_reusable &= self._parser.should_keep_alive() and not self._is_head_only
+
+    def on_message_complete(self) -> None:
+        self._is_complete = bool(self._status)
+
+    def pause_writing(self) -> None:
+        self._writable = asyncio.get_running_loop().create_future()
+
+    def resume_writing(self) -> None:
+        writable, self._writable = self._writable, None
+        if writable is not None and not writable.done():
+            writable.set_result(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_reusable = False
+        self._parser = None
+        if self._listener is not None:
+            ends_by_closing = self._status and not (self._is_chunked or self._has_length or exc)
+            when = "before its answer was complete" if self.has_answered else "without answering"
+            self._finish(
+                None if ends_by_closing else UpstreamError("cut" if self._status else "connect", f"hung up {when}")
+            )
+
+    def _finish(self, error: Exception | None) -> None:
+        self._listener = self.shortcut = None
+        self.resume_writing()
+        done, self._done = self._done, None
+        if done is not None and not done.done():
+            done.set_result(error)

@@ -1,0 +1,88 @@
+"""Opens connections: verified TLS, and a CONNECT tunnel when `HTTPS_PROXY` asks for one."""
+
+import asyncio
+import base64
+import os
+import ssl
+from collections.abc import Mapping
+from functools import cached_property
+from typing import cast
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+from proxy.config.problems import ConfigError
+from proxy.config.urls import BaseUrl, Origin, parse_url
+from proxy.upstream.connection import Connection, Headers, UpstreamError
+
+
+class Dialer:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._no_proxy = environ.get("no_proxy") or environ.get("NO_PROXY") or ""
+        self._ca_file = environ.get("SSL_CERT_FILE") or None
+        if self._ca_file and not os.path.isfile(self._ca_file):
+            raise ConfigError(f"SSL_CERT_FILE: {self._ca_file} is not a file.")
+        self._proxy: BaseUrl | None = None
+        if url := environ.get("https_proxy") or environ.get("HTTPS_PROXY"):
+            try:
+                self._proxy = parse_url(url if "://" in url else f"http://{url}")
+            except ValueError as error:
+                raise ConfigError(f"HTTPS_PROXY: {error}.") from None
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cafile=self._ca_file)
+        context.set_alpn_protocols(["http/1.1"])
+        return context
+
+    async def connect(self, origin: Origin, timeout: float) -> Connection:
+        try:
+            async with asyncio.timeout(timeout):
+                if self._proxy and origin.tls and not proxy_bypass_environment(origin.address, {"no": self._no_proxy}):
+                    return await self._tunnel(self._proxy, origin)
+                return await self._open(origin)
+        except TimeoutError:
+            raise UpstreamError("connect", f"could not be reached within {timeout:g} s") from None
+        except ssl.SSLCertVerificationError as error:
+            raise UpstreamError("connect", f"has a certificate that is not trusted: {error.verify_message}") from None
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise UpstreamError("connect", f"could not be reached: {reason}") from None
+
+    async def _open(self, origin: Origin) -> Connection:
+        loop = asyncio.get_running_loop()
+        tls = self._tls if origin.tls else None
+        return (await loop.create_connection(Connection, origin.host, origin.port, ssl=tls))[1]
+
+    async def _tunnel(self, proxy: BaseUrl, origin: Origin) -> Connection:
+        lines = [f"CONNECT {origin.address} HTTP/1.1", f"host: {origin.address}"]
+        if proxy.userinfo:
+            lines.append(f"proxy-authorization: Basic {base64.b64encode(proxy.userinfo.encode()).decode()}")
+        hop = await self._open(proxy.origin)
+        try:
+            answer = _TunnelAnswer()
+            done = hop.begin(answer, head_only=True)
+            hop.transport.write("\r\n".join((*lines, "", "")).encode())
+            if await done or answer.status != 200:
+                raise UpstreamError(
+                    "connect", f"could not be reached: HTTPS_PROXY answered {answer.status or 'nothing'}"
+                )
+            connection = Connection()
+            loop = asyncio.get_running_loop()
+            secured = await loop.start_tls(hop.transport, connection, self._tls, server_hostname=origin.host)
+        except BaseException:
+            hop.abort()
+            raise
+        connection.connection_made(cast(asyncio.Transport, secured))
+        return connection
+
+
+class _TunnelAnswer:
+    status = 0
+
+    def on_connection(self, connection: Connection) -> None:
+        pass
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self.status = status
+
+    def on_data(self, data: bytes, is_last: bool) -> None:
+        pass

@@ -1,0 +1,108 @@
+"""Keeps connections for reuse, and runs one exchange on one."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+
+from proxy.config.urls import Origin
+from proxy.upstream.connection import Connection, Listener, UpstreamError
+from proxy.upstream.dial import Dialer
+from proxy.wire.splice import Buffer
+
+_MOST_IDLE = 512
+_IDLE_SECONDS = 30.0
+_ONE_WRITE = 1024 * 1024
+# Larger bodies go in slices, or TLS would hold a second, encrypted copy of all of one.
+_SLICE = 256 * 1024
+
+
+class Pool:
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._idle: dict[Origin, list[Connection]] = defaultdict(list)
+
+    async def fetch(
+        self,
+        origin: Origin,
+        request: list[Buffer],
+        listener: Listener,
+        connect_timeout: float,
+        *,
+        upload: AsyncIterator[Buffer] | None = None,
+        head_only: bool = False,
+    ) -> None:
+        """Send `request`, then `upload`, and return when the listener has had the whole response.
+
+        The listener may empty `request` once the response has begun. Cancelling closes the connection.
+        """
+        # An upload cannot be sent twice, so it takes no chance on a connection that may be stale.
+        connection = self._take_idle(origin) if upload is None else None
+        while True:
+            is_fresh = connection is None
+            connection = connection or await self._dialer.connect(origin, connect_timeout)
+            try:
+                done = connection.begin(listener, head_only=head_only)
+                if connection.transport.is_closing():
+                    connection.abort(UpstreamError("connect", "hung up without answering"))
+                elif upload is None and sum(map(len, request)) <= _ONE_WRITE:
+                    connection.transport.writelines(request)
+                else:
+                    await _send_slowly(connection, request, upload)
+                error = await done
+            except BaseException:
+                connection.abort()
+                raise
+            if error is None:
+                self._release(origin, connection)
+                return
+            if is_fresh or connection.has_answered or getattr(error, "cause", "") != "connect":
+                raise error
+            connection = None
+
+    def expire(self, now: float) -> None:
+        for origin, idle in list(self._idle.items()):
+            for connection in idle:
+                if now - connection.idle_since > _IDLE_SECONDS:
+                    connection.abort()
+            idle[:] = [connection for connection in idle if connection.is_reusable]
+            if not idle:
+                del self._idle[origin]
+
+    def close(self) -> None:
+        self.expire(float("inf"))
+
+    def _take_idle(self, origin: Origin) -> Connection | None:
+        idle = self._idle[origin]
+        while idle:
+            if (connection := idle.pop()).is_reusable:
+                return connection
+        return None
+
+    def _release(self, origin: Origin, connection: Connection) -> None:
+        idle = self._idle[origin]
+        # Unsent bytes mean that the answer came before the request was read to its end.
+        if connection.is_reusable and len(idle) < _MOST_IDLE and not connection.transport.get_write_buffer_size():
+            connection.resume()
+            connection.idle_since = time.monotonic()
+            idle.append(connection)
+        else:
+            connection.abort()
+
+
+async def _send_slowly(connection: Connection, request: list[Buffer], upload: AsyncIterator[Buffer] | None) -> None:
+    for piece in _slices(tuple(request)):
+        if not await connection.write(piece):
+            connection.is_reusable = False
+            return
+    if upload is not None:
+        async for piece in upload:
+            if not await connection.write(piece):
+                connection.is_reusable = False
+                return
+
+
+def _slices(pieces: tuple[Buffer, ...]) -> Iterator[Buffer]:
+    for piece in pieces:
+        view = memoryview(piece)
+        for start in range(0, len(view), _SLICE):
+            yield view[start : start + _SLICE]
