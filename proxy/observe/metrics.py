@@ -1,0 +1,124 @@
+"""The Prometheus metrics. Labels come from the config and from closed lists, so their number is bounded."""
+
+import os
+from collections.abc import Iterable
+from itertools import product
+from pathlib import Path
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess, values
+
+from proxy.observe import record as labels
+from proxy.observe.record import Record, Tokens
+from proxy.policy.advisor import DECISIONS
+from proxy.repairs.healing import CAUSES
+from proxy.repairs.rules import RULE_NAMES
+from proxy.stream.pairing import EXCHANGE_OUTCOMES
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+OTHER = "other"
+_MOST_MODELS = 100
+_CONFIGURED: tuple[str, ...] = ()  # stands for the providers' names
+_BY_RULE: dict[str, Iterable[str]] = {"rule": RULE_NAMES, "applied": ("true", "false")}
+_COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
+    "requests": ("Client requests.", {"provider": _CONFIGURED, "lane": labels.LANES, "outcome": labels.OUTCOMES}),
+    "bodies": ("Request bodies sent, once per target.", {"body": labels.BODIES}),
+    "repairs": ("Requests in which a rule found damage.", _BY_RULE),
+    "repaired_blocks": ("Blocks that a rule touched.", _BY_RULE),
+    "heals": ("Resends after an upstream's 400.", {"cause": CAUSES, "outcome": labels.HEAL_OUTCOMES}),
+    "advisor_decisions": ("Advisor decisions, once per target.", {"decision": DECISIONS}),
+    "advisor_exchanges": ("Advisor exchanges in responses.", {"outcome": EXCHANGE_OUTCOMES}),
+    "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
+    "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),
+    "faults": ("Bugs in the proxy that were caught.", {"stage": labels.FAULT_STAGES}),
+    "config_reloads": ("Config reloads, in each worker.", {"outcome": ("ok", "failed")}),
+    "tokens": (
+        "Tokens, as upstreams report them.",
+        {
+            "provider": _CONFIGURED,
+            "model": (OTHER,),
+            "role": ("executor", "advisor"),
+            "kind": labels.TOKEN_KINDS.values(),
+        },
+    ),
+}
+_WAITS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
+_OVERHEADS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5)
+
+
+class Metrics:
+    def __init__(self, shared: Path | None = None, worker: int = 0) -> None:
+        """Workers keep their values in files under `shared`. A restarted one carries on from its predecessor's."""
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._shared = shared
+        if shared is None:
+            values.ValueClass = values.MutexValue
+        else:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(shared)
+            values.ValueClass = values.MultiProcessValue(lambda: worker)  # type: ignore[no-untyped-call]
+        registry = self._registry = CollectorRegistry()
+        self._counters = {
+            name: Counter(f"seamline_{name}_total", text, list(choices), registry=registry)
+            for name, (text, choices) in _COUNTERS.items()
+        }
+        self._children: dict[tuple[str, tuple[str, ...]], Counter] = {}
+        self._models: set[str] = set()
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"seamline_{name}_seconds", text, buckets=buckets, registry=registry)
+
+        self._first_byte = histogram("first_byte", "From a request's arrival to its response's first byte.", _WAITS)
+        self._duration = histogram("request", "From a request's arrival to its response's end.", _WAITS)
+        self._overhead = histogram("overhead", "From a request's last byte to its being ready to send.", _OVERHEADS)
+
+        def total(name: str, text: str, *label_names: str) -> Gauge:
+            return Gauge(f"seamline_{name}", text, label_names, registry=registry, multiprocess_mode="livesum")
+
+        self.open_streams = total("open_streams", "Requests under way.")
+        self.tasks = total("tasks", "Tasks on the event loops.")
+        self.held_bytes = total("held_bytes", "Request bytes in memory.", "budget")
+        self.state_disconnected = total("state_disconnected", "Workers that cannot reach the shared state.")
+        self.loop_lag = Gauge(
+            "seamline_loop_lag_seconds", "The worst recent timer delay.", registry=registry, multiprocess_mode="livemax"
+        )
+
+    def start_at_zero(self, providers: Iterable[str]) -> None:
+        """A rate misses the first event of a series that did not exist before it."""
+        names = (*providers, OTHER)
+        for name, (_, choices) in _COUNTERS.items():
+            for combination in product(*(choice or names for choice in choices.values())):
+                self.count(name, combination, 0)
+
+    def count(self, name: str, label_values: tuple[str, ...], amount: int = 1) -> None:
+        child = self._children.get((name, label_values))
+        if child is None:
+            child = self._children[name, label_values] = self._counters[name].labels(*label_values)
+        child.inc(amount)
+
+    def observe(self, record: Record, tokens: Iterable[Tokens]) -> None:
+        self.count("requests", (record.provider or OTHER, record.lane, record.outcome))
+        for name, label_values, amount in record.counts:
+            self.count(name, label_values, amount)
+        for spent in tokens:
+            if spent.model and len(self._models) < _MOST_MODELS:
+                self._models.add(spent.model)
+            model = spent.model if spent.model in self._models else OTHER
+            for kind, amount in spent.counts.items():
+                self.count("tokens", (spent.provider, model, spent.role, kind), amount)
+        self._duration.observe(record.seconds)
+        if record.first_byte is not None:
+            self._first_byte.observe(record.first_byte)
+        if record.overhead is not None:
+            self._overhead.observe(record.overhead)
+
+    def render(self) -> bytes:
+        registry = self._registry
+        if self._shared is not None:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry, str(self._shared))  # type: ignore[no-untyped-call]
+        return prometheus_client.generate_latest(registry)
+
+
+def forget_worker(shared: Path, worker: int) -> None:
+    """Take a dead worker out of the gauges. Its counters stay."""
+    multiprocess.mark_process_dead(worker, str(shared))  # type: ignore[no-untyped-call]

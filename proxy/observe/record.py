@@ -1,0 +1,114 @@
+"""What is kept about one request. It holds no prompt text and no credential."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+
+from proxy.stream.usage import ADVISOR_ITERATION, Spend
+
+OUTCOMES = ("ok", "upstream-error", "rejected", "overloaded", "unreachable", "timeout", "cut", "cancelled", "fault")
+LANES = ("native", "translated", "other")
+BODIES = ("identical", "spliced", "translated")
+FAILOVER_CAUSES = (
+    "connect",
+    "timeout",
+    "cut",
+    "error-event",
+    "auth",
+    "not-found",
+    "rate-limit",
+    "overloaded",
+    "server-error",
+)
+HEAL_OUTCOMES = ("healed", "failed")
+PAUSE_OUTCOMES = ("continued", "relayed-limit", "relayed-failure", "relayed-budget")
+FAULT_STAGES = ("advisor", "tool-search", "healing", "repair", "other")
+TOKEN_KINDS = {
+    "input_tokens": "input",
+    "output_tokens": "output",
+    "cache_read_input_tokens": "cache_read",
+    "cache_creation_input_tokens": "cache_write",
+}
+_LONGEST_MODEL = 100
+
+
+class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):
+    """One upstream request."""
+
+    provider: str
+    model: str
+    purpose: str  # request, heal, continuation or advisor
+    status: int = 0
+    failure: str = ""
+    request_id: str = ""
+    ms: float = 0.0
+
+
+class Tokens(Struct, gc=False):
+    provider: str
+    model: str
+    role: str
+    counts: dict[str, int]
+
+
+class Record:
+    __slots__ = (
+        "attempts", "counts", "error", "first_byte", "key", "lane", "model", "outcome", "overhead", "path", "provider",
+        "reasons", "seconds", "spends", "started", "status", "time",
+    )  # fmt: skip
+
+    def __init__(self, path: str, started: float, time: float) -> None:
+        self.path, self.started, self.time = path, started, time
+        self.key = self.model = self.provider = self.error = ""
+        self.lane = "other"
+        self.outcome = "cancelled"  # until something else is known
+        self.status = 0
+        self.first_byte: float | None = None
+        self.overhead: float | None = None
+        self.seconds = 0.0
+        self.reasons: list[str] = []
+        self.attempts: list[Attempt] = []
+        self.spends: list[Spend] = []
+        self.counts: list[tuple[str, tuple[str, ...], int]] = []
+
+    def count(self, counter: str, *labels: str, amount: int = 1) -> None:
+        self.counts.append((counter, labels, amount))
+
+    def tokens(self) -> list[Tokens]:
+        return [
+            Tokens(
+                spend.provider,
+                str(entry.get("model") or spend.model)[:_LONGEST_MODEL],
+                "advisor" if entry.get("type") == ADVISOR_ITERATION else "executor",
+                {kind: n for name, kind in TOKEN_KINDS.items() if type(n := entry.get(name)) is int and n > 0},
+            )
+            for spend in self.spends
+            for entry in spend.iterations()
+        ]
+
+    def entry(self, tokens: list[Tokens]) -> dict[str, Any]:
+        """The request log's entry."""
+        entry = {
+            "time": datetime.fromtimestamp(self.time, UTC),
+            "path": self.path[:200],
+            "key": self.key or None,
+            "model": self.model[:_LONGEST_MODEL] or None,
+            "lane": self.lane,
+            "provider": self.provider or None,
+            "status": self.status,
+            "outcome": self.outcome,
+            "reasons": list(dict.fromkeys(self.reasons)),
+            "attempts": self.attempts,
+            "overheadMs": milliseconds(self.overhead),
+            "firstByteMs": milliseconds(self.first_byte),
+            "totalMs": milliseconds(self.seconds),
+            "usage": tokens,
+        }
+        if self.error:
+            entry["error"] = self.error
+        return entry
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else int(seconds * 1e5) / 100

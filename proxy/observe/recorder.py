@@ -1,0 +1,43 @@
+"""The one step that every request's outcome reaches."""
+
+import asyncio
+import time
+
+from proxy.observe.history import History
+from proxy.observe.log import Log
+from proxy.observe.metrics import Metrics
+from proxy.observe.record import Record
+from proxy.wire.splice import encode
+
+_BATCH_SECONDS = 0.02
+
+
+class Recorder:
+    """Works in small batches, off the path of any response. Readers call `flush` first."""
+
+    def __init__(self, metrics: Metrics, log: Log, history: History) -> None:
+        self.metrics, self.log, self.history = metrics, log, history
+        self._waiting: list[Record] = []
+
+    def finish(self, record: Record) -> None:
+        record.seconds = time.monotonic() - record.started
+        if not self._waiting:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        self._waiting.append(record)
+
+    def fault(self, stage: str, error: BaseException) -> None:
+        self.metrics.count("faults", (stage,))
+        self.log.fault(stage, error)
+
+    def flush(self) -> None:
+        records, self._waiting = self._waiting, []
+        if not records:
+            return
+        entries = []
+        for record in records:
+            tokens = record.tokens()
+            self.metrics.observe(record, tokens)
+            entries.append(record.entry(tokens))
+        lines = list(map(encode, entries))
+        self.history.add(lines)
+        self.log.requests(entries, lines)
