@@ -1,0 +1,81 @@
+"""The Messages endpoint: judge a request, then answer it whole or as events."""
+
+import json
+import secrets
+from collections.abc import Iterator
+
+from proxy.simulator.cache import PromptCache, count_tokens
+from proxy.simulator.check_history import check_history
+from proxy.simulator.check_request import check_fields, check_markers, check_tools
+from proxy.simulator.script import ADVICE, Reply, pieces, write_reply
+from proxy.simulator.seals import Chain, check_seals
+from proxy.simulator.transcript import Json, RefusalError, Transcript
+
+
+def judge(
+    request: Json, betas: list[str], account: str = "", *, is_gateway: bool = False, generates: bool = True
+) -> tuple[Transcript, Chain]:
+    """Raises `RefusalError` with the API's words."""
+    try:
+        check_fields(request, generates=generates)
+        transcript = Transcript(request)
+        check_tools(transcript, betas, is_gateway=is_gateway)
+        check_history(transcript, betas, is_gateway=is_gateway)
+        check_markers(transcript)
+        return transcript, check_seals(transcript, betas, "gateway" if is_gateway else "anthropic", account)
+    except KeyError as error:
+        raise RefusalError(f"{error.args[0]}: Field required") from None
+    except (TypeError, AttributeError):
+        raise RefusalError("Input does not have the expected type") from None
+
+
+def answer(transcript: Transcript, chain: Chain, cache: PromptCache, account: str) -> tuple[Json, Reply]:
+    reply = write_reply(transcript, account)
+    for block in reply.content:
+        if block["type"] == "thinking":
+            block["signature"] = chain.sign(block["thinking"])
+        chain.add("assistant", block)
+    usage: Json = cache.charge(transcript, account) | {"output_tokens": count_tokens(json.dumps(reply.content))}
+    if reply.advisor_models:
+        nothing = dict.fromkeys(usage, 0)
+        read = {"input_tokens": sum(usage.values()), "output_tokens": count_tokens(ADVICE)}
+        advice = [{**nothing, **read, "type": "advisor_message", "model": model} for model in reply.advisor_models]
+        usage["iterations"] = [{**usage, "type": "message"}, *advice, {**nothing, "type": "message"}]
+    if searches := sum(block["type"] == "web_search_tool_result" for block in reply.content):
+        usage["server_tool_use"] = {"web_search_requests": searches, "web_fetch_requests": 0}
+    message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": transcript.model}
+    ending = {"stop_reason": reply.stop_reason, "stop_sequence": None}
+    return {**message, "content": reply.content, **ending, "usage": usage}, reply
+
+
+def event(kind: str, /, **fields: object) -> bytes:
+    data = json.dumps({"type": kind, **fields}, separators=(",", ":"))
+    return f"event: {kind}\ndata: {data}\n\n".encode()
+
+
+def events(message: Json) -> Iterator[bytes]:
+    usage = message["usage"]
+    opening = {name: count for name, count in usage.items() if "input" in name} | {"output_tokens": 1}
+    yield event("message_start", message=message | {"content": [], "stop_reason": None, "usage": opening})
+    yield event("ping")
+    for index, block in enumerate(message["content"]):
+        start, deltas = _split(block)
+        yield event("content_block_start", index=index, content_block=start)
+        for delta in deltas:
+            yield event("content_block_delta", index=index, delta=delta)
+        yield event("content_block_stop", index=index)
+    yield event("message_delta", delta={"stop_reason": message["stop_reason"], "stop_sequence": None}, usage=usage)
+    yield event("message_stop")
+
+
+def _split(block: Json) -> tuple[Json, list[Json]]:
+    if block["type"] == "text":
+        return block | {"text": ""}, [{"type": "text_delta", "text": piece} for piece in pieces(block["text"])]
+    if block["type"] == "thinking":
+        deltas = [{"type": "thinking_delta", "thinking": piece} for piece in pieces(block["thinking"])]
+        signature = {"type": "signature_delta", "signature": block["signature"]}
+        return block | {"thinking": "", "signature": ""}, [*deltas, signature]
+    if "input" in block:
+        parts = ["", *pieces(json.dumps(block["input"]) if block["input"] else "")]
+        return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": part} for part in parts]
+    return block, []
