@@ -80,11 +80,13 @@ def _edit_content(
 def _must_stay(emptied: Message, before: Message | None, after: Message | None) -> bool:
     if emptied.role == "system":
         return emptied.has_output_config
-    if after is not None and after.role == emptied.role:
-        return False
+    is_continued = after is not None and after.role == emptied.role
     if emptied.role == "user":
         # Every user turn was once the final one, and needed its stand-in then. Keeping it keeps the prefix.
-        return before is None or before.role != "user"
+        is_continued = is_continued and after is not None and after.origin <= emptied.origin + 1
+        return not is_continued and (before is None or before.role != "user")
+    if is_continued:
+        return False
     return before is not None and (before.role == "system" or _ends_on(before, m.THINKING))
 
 
