@@ -22,7 +22,7 @@ def judge(
         check_tools(transcript, betas, is_gateway=is_gateway)
         check_history(transcript, betas, is_gateway=is_gateway)
         check_markers(transcript)
-        return transcript, check_seals(transcript, betas, "gateway" if is_gateway else "anthropic", account)
+        return transcript, check_seals(transcript, betas, account)
     except KeyError as error:
         raise RefusalError(f"{error.args[0]}: Field required") from None
     except (TypeError, AttributeError):

@@ -27,7 +27,7 @@ class Model:
         self.exists = found is not None
         self.rank = _RANKS.get(short)
         self.encrypts_advice = short == "haiku-5-5" or (self.rank or 0) >= 5 or version > (5, 5)
-        self.binds_thinking = self.exists and version >= (5, 1)
+        self.binds_thinking = short in (*_LATEST, "haiku-5-5")
         self.refuses_prefill = self.exists and version >= (4, 6)
         self.refuses_forced_tools = short in _LATEST
         self.takes_system_messages = short == "opus-4-8" or (version >= (5, 0) and short != "sonnet-5")

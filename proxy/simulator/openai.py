@@ -157,7 +157,7 @@ def responses(request: Json, account: str) -> Answer:
         else:
             reading.say(item["role"], item["content"])
     reply = reading.reply(account)
-    output = [item for block in reply.content if (item := _item(block, account))]
+    output = list(filter(None, (_item(block, account) for block in reply.content)))
     read, written = count_tokens(json.dumps(request)), count_tokens(json.dumps(output))
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     response = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "created_at": 0, "model": request["model"]}

@@ -13,6 +13,8 @@ from proxy.simulator.transcript import THINKING, Json, Transcript, need
 
 _OURS = "Sim1"
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+=*")
+_THINKING, _ACCOUNT, _PREFIX, _LINK = (slice(start, start + 16) for start in range(len(_OURS), 68, 16))
+_NO_THINKING = "0" * 16
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -26,12 +28,15 @@ def canonical(block: Json) -> str:
 
 
 class Chain:
-    """The fingerprint of everything before a block. Earlier thinking is left out of it, and linked instead."""
+    """The fingerprint of everything before a block. Earlier thinking is left out of it, and linked instead.
 
-    def __init__(self, transcript: Transcript, issuer: str) -> None:
-        self._issuer = issuer
+    A signature is `Sim1` and four hashes: of the thinking, the account, that fingerprint, and the last signature.
+    """
+
+    def __init__(self, transcript: Transcript, account: str) -> None:
+        self._account = _short_hash(account)
         self._state = hashlib.sha256("".join(map(canonical, transcript.preamble())).encode())
-        self._last_thinking = _short_hash("")
+        self._last_thinking = _NO_THINKING
 
     def add(self, role: str, block: Json) -> None:
         if block["type"] in THINKING:
@@ -40,24 +45,27 @@ class Chain:
             self._state.update(f"{role}{canonical(block)}".encode())
 
     def sign(self, thinking: str) -> str:
-        return _OURS + _short_hash(self._issuer + thinking) + self._state.hexdigest()[:16] + self._last_thinking
+        return _OURS + _short_hash(thinking) + self._account + self._state.hexdigest()[:16] + self._last_thinking
 
     def is_authentic(self, block: Json) -> bool:
         signature = block.get("signature") or ""
-        if signature.startswith(_OURS):
-            return signature[:20] == self.sign(block["thinking"])[:20]
-        return _BASE64.fullmatch(signature) is not None
+        return self._agrees(block, _THINKING) if signature.startswith(_OURS) else bool(_BASE64.fullmatch(signature))
+
+    def is_verifiable(self, block: Json) -> bool:
+        """The API drops another account's thinking without an error."""
+        return bool(block["signature"].startswith(_OURS)) and self._agrees(block, _ACCOUNT)
 
     def is_in_place(self, block: Json) -> bool:
         """Leaving out the oldest thinking is fine, so the first block present may link to anything."""
-        signature, expected = block["signature"], self.sign(block["thinking"])
-        compared = 36 if self._last_thinking == _short_hash("") else None
-        return not signature.startswith(_OURS) or signature[:compared] == expected[:compared]
+        return self._agrees(block, _PREFIX) and (self._last_thinking == _NO_THINKING or self._agrees(block, _LINK))
+
+    def _agrees(self, block: Json, part: slice) -> bool:
+        return bool(block["signature"][part] == self.sign(block["thinking"])[part])
 
 
-def check_seals(transcript: Transcript, betas: list[str], issuer: str, account: str) -> Chain:
+def check_seals(transcript: Transcript, betas: list[str], account: str) -> Chain:
     """Returns the chain at the end of the transcript, from which new thinking is signed."""
-    chain = Chain(transcript, issuer)
+    chain = Chain(transcript, account)
     binding = (transcript.request.get("thinking") or {}).get("block_binding")
     need(not binding or _BINDING_BETA in betas, "thinking.block_binding: Extra inputs are not permitted")
     drops = (binding or {}).get("prefix_mismatch_behavior") == "drop_block"
@@ -67,6 +75,8 @@ def check_seals(transcript: Transcript, betas: list[str], issuer: str, account: 
             if block["type"] == "thinking":
                 invalid = f"{path}: Invalid `signature` in `thinking` block"
                 need(chain.is_authentic(block), invalid)
+                if not chain.is_verifiable(block):
+                    continue
                 need(
                     not is_strict or chain.is_in_place(block),
                     f"{invalid}. The block is bound to a different conversation. Remove the block, or set "
