@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import tomlkit
+from tomlkit.items import InlineTable
 
 from proxy.config.problems import ConfigError, check_value, nearest
 from proxy.config.schema import Config, Provider
@@ -51,7 +52,7 @@ def read_changes(body: Mapping[str, Any]) -> dict[str, Any]:
 
 def save_provider(
     document: tomlkit.TOMLDocument, config: Config, name: str, changes: Mapping[str, Any], *, replacing: bool
-) -> None:
+) -> str:
     """`PUT` if `replacing`, else `PATCH`."""
     old = config.providers.get(name)
     if old is None and not replacing:
@@ -66,17 +67,20 @@ def save_provider(
             raise ApiError(400, "apiKey: this moves the provider, and its key stays behind. Send the new one.")
         values = dict.fromkeys(_BOUND_TO_DESTINATION) | values
     _pin_default(document, config)
-    providers = document.setdefault("providers", tomlkit.table(is_super_table=True))
-    if name not in providers:
-        inline = isinstance(providers, tomlkit.items.InlineTable)
-        providers[name] = tomlkit.inline_table() if inline else tomlkit.table()
-        if old is not None:
-            values.setdefault("base_url", old.base_url)
-    table = document["providers"][name]
-    _write(table, old, values)
+    providers = document.get("providers", {})
+    if name in providers:
+        _write(providers[name], old, values)
+        return document.as_string()
+    table = tomlkit.inline_table()
+    _write(table, None, ({"base_url": old.base_url} if old else {}) | values)
+    if isinstance(providers, InlineTable):
+        providers[name] = table
+        return document.as_string()
+    # Added as text at the end: tomlkit would put the table right after a dotted key, where it swallows later keys.
+    return f"{document.as_string().rstrip()}\n\n{tomlkit.dumps({'providers': {name: table.unwrap()}})}".lstrip()
 
 
-def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -> None:
+def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -> str:
     if name not in config.providers:
         raise ApiError(404, f'No provider is named "{name}".')
     prefix = name + "/"
@@ -88,6 +92,7 @@ def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -
         raise ApiError(409, f'Provider "{name}" is used by {", ".join(users)}.')
     _pin_default(document, config)
     del document["providers"][name]
+    return document.as_string()
 
 
 def _moves(old: Provider, values: Mapping[str, Any]) -> bool:

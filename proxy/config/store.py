@@ -15,7 +15,8 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.errors import ApiError
 
-Edit = Callable[[tomlkit.TOMLDocument, Config], None]
+Edit = Callable[[tomlkit.TOMLDocument, Config], str]
+"""Given the file, parsed and loaded, gives its new text."""
 
 
 def edit_config(source: Source, edit: Edit, check: Callable[[Config], None]) -> None:
@@ -34,8 +35,7 @@ def edit_config(source: Source, edit: Edit, check: Callable[[Config], None]) -> 
             if not mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH) or not os.access(path, os.W_OK):
                 raise ApiError(409, "The config file is read-only.")
             document = tomlkit.parse(text.replace("\r\n", "\n"))
-            edit(document, current)
-            edited = document.as_string().replace("\n", "\r\n" if "\r\n" in text else "\n")
+            edited = edit(document, current).replace("\n", "\r\n" if "\r\n" in text else "\n")
             try:
                 check(source.load(edited))
             except ConfigError as error:
