@@ -68,7 +68,7 @@ async def _work(
     companion: Companion | None,
 ) -> None:
     runtime = Runtime(source, config, crew)
-    runtime.reload()  # a restarted worker was forked from a process that has not followed the file
+    runtime.catch_up()
     worker = Worker(runtime, public, metrics)
     worker.handle_signals()
     supervisor.unblock()

@@ -1,5 +1,6 @@
 """What the requests of one worker share."""
 
+import contextlib
 import mmap
 import os
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from proxy.upstream.dial import Dialer
 from proxy.upstream.pool import Pool
 
 TICK_SECONDS = 0.5
+_LAST_GOOD = "config.toml"
 _READ_AT_START = ("host", "port", "metrics_port", "workers", "state", "log_format")
 
 
@@ -80,6 +82,12 @@ class Runtime:
         if look == previous and look != self._file_state:
             self.reload()
 
+    def catch_up(self) -> None:
+        """A restarted worker has the config from start-up. It needs the others', even if the file is now broken."""
+        if self.crew is not None and (self.crew.folder / _LAST_GOOD).exists():
+            self._use(self.source.load((self.crew.folder / _LAST_GOOD).read_text("utf-8")))
+        self.reload()
+
     def reload(self) -> None:
         self._file_state = self._look_at_file()
         try:
@@ -95,6 +103,7 @@ class Runtime:
             return
         if config != self.table.config:
             self._use(config)
+            self._share(text)
             self.metrics.count("config_reloads", ("ok",))
             stale = [key for key in _READ_AT_START if getattr(config.server, key) != getattr(self._started_with, key)]
             self.log.event("info", "Config reloaded", **({"needsRestart": stale} if stale else {}))
@@ -114,6 +123,13 @@ class Runtime:
         self.kept.capacity = config.server.kept_bodies_mb * MB
         self.outlines.capacity = config.server.outline_cache_mb * MB
         self.metrics.start_at_zero(config.providers)
+
+    def _share(self, text: str) -> None:
+        if self.crew is not None:
+            with contextlib.suppress(OSError):
+                scratch = self.crew.folder / f"{_LAST_GOOD}.{self.crew.worker}"
+                scratch.write_text(text, "utf-8")
+                scratch.replace(self.crew.folder / _LAST_GOOD)
 
     def _look_at_file(self) -> object:
         try:

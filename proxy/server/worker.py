@@ -88,6 +88,7 @@ class Worker:
         transports = [connection.transport for connection in server.connections if connection.transport]
         while time.monotonic() < deadline and any(not t.is_closing() and t.get_write_buffer_size() for t in transports):
             await asyncio.sleep(0.02)
+        server.pre_shutdown()
         await server.shutdown(_LAST_WRITES_SECONDS)
 
     async def _drain(self) -> None:
