@@ -1,0 +1,68 @@
+import asyncio
+import contextlib
+import os
+
+import pytest
+from hypothesis import settings
+
+from proxy.server.process import listen
+from proxy.simulator.server import Simulator
+from tests.support.proxies import child_proxy, in_process_proxy
+from tests.support.upstream import ScriptedUpstream
+
+settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
+settings.register_profile("long", max_examples=10_000, deadline=None, database=None)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_asyncio_loop_factories(config, item):
+    """uvloop, as in production. The transport tests also run on plain asyncio, which is the fallback."""
+    plain = {"asyncio": asyncio.new_event_loop}
+    try:
+        import uvloop
+    except ImportError:
+        return plain
+    return {"uvloop": uvloop.new_event_loop} | (plain if item.get_closest_marker("both_loops") else {})
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+async def upstream(stack):
+    return await stack.enter_async_context(ScriptedUpstream().serving())
+
+
+@pytest.fixture
+def simulate(stack):
+    async def start(**options):
+        simulator = Simulator(remembers=1000, **options)
+        simulator.url = await stack.enter_async_context(simulator.serving(listen("127.0.0.1", 0)[0]))
+        return simulator
+
+    return start
+
+
+@pytest.fixture
+async def simulator(simulate):
+    return await simulate()
+
+
+@pytest.fixture
+def serve(stack, tmp_path):
+    """Starts a proxy in this process, on a real socket: in front of `upstream`, or with a config's text."""
+    return lambda upstream=None, **options: stack.enter_async_context(in_process_proxy(tmp_path, upstream, **options))
+
+
+@pytest.fixture
+def spawn(stack, tmp_path):
+    """Starts `seamline serve` as its own process."""
+    return lambda *flags, **options: stack.enter_async_context(child_proxy(tmp_path, *flags, **options))
+
+
+@pytest.fixture
+async def proxy(serve, upstream):
+    return await serve(upstream)

@@ -1,0 +1,42 @@
+"""The request path with no sockets: plan an attempt, and let the simulator judge it."""
+
+import json
+
+from proxy.config.load import Source
+from proxy.outline.advisor_shape import BETA
+from proxy.outline.read import read_request
+from proxy.policy.plan import Ask, plan_attempt
+from proxy.routing.table import UNLIMITED, RoutingTable
+from proxy.simulator.messages import judge
+from proxy.simulator.transcript import RefusalError
+from tests.support.blocks import dump
+
+
+def table_for(config=""):
+    return RoutingTable(Source().load(config))
+
+
+FIRST_PARTY = table_for()
+
+
+def plan(request, table=FIRST_PARTY, *, betas=(BETA,), scope=UNLIMITED, **options):
+    """The plan, with the body joined as `sent` beside it."""
+    body = request if isinstance(request, bytes) else dump(request)
+    outline, surrogates = read_request(body)
+    route = table.resolve(outline.envelope.model)
+    made = plan_attempt(Ask(body, outline, surrogates, betas, scope, route.lane), table, route.targets[0], **options)
+    for _, fault in made.faults:
+        raise fault
+    return made, made.body[0] if len(made.body) == 1 else b"".join(made.body)
+
+
+def sent(request, table=FIRST_PARTY, **options):
+    return json.loads(plan(request, table, **options)[1])
+
+
+def refusal(request, betas=(BETA,), **options):
+    try:
+        judge(request, list(betas), **options)
+    except RefusalError as error:
+        return str(error)
+    return None
