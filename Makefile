@@ -44,3 +44,8 @@ $(BIN)/python:
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
+
+# The real client, for tests/e2e. It is never taken from PATH, where it would have someone's login and settings.
+.PHONY: claude-code
+claude-code:
+	npm install --silent --ignore-scripts --no-save --prefix .tools @anthropic-ai/claude-code@2.1.358

@@ -1,0 +1,200 @@
+"""Connections, through the whole proxy: TLS, tunnels, reuse, framing and backpressure."""
+
+import asyncio
+import gzip
+import ssl
+import zlib
+
+import pytest
+import trustme
+
+from tests.support.blocks import ask, dump, human, say
+from tests.support.events import message, parse, stream
+from tests.support.proxies import eventually, raw_request
+from tests.support.upstream import HANG_UP, LAST_CHUNK, STALL, STREAM_HEAD, ScriptedUpstream, chunk, sse, whole
+
+pytestmark = pytest.mark.both_loops
+STREAMED = ask(stream=True)
+
+
+@pytest.fixture
+async def secure(stack, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    upstream = await stack.enter_async_context(ScriptedUpstream().serving(context))
+    upstream.trusted = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+    return upstream
+
+
+@pytest.fixture
+async def tunnel(stack):
+    """A CONNECT proxy that reaches loopback only; gives its URL and the requests it has had."""
+    heads = []
+
+    async def pipe(reader, writer):
+        try:
+            while data := await reader.read(65536):
+                writer.write(data)
+        finally:
+            writer.close()
+
+    async def serve(reader, writer):
+        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        if "Basic dTpw" not in heads[-1]:
+            writer.write(b"HTTP/1.1 407 No\r\ncontent-length: 0\r\n\r\n")
+            writer.close()
+            return
+        far = await asyncio.open_connection("127.0.0.1", int(heads[-1].split()[1].rpartition(":")[2]))
+        writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await asyncio.gather(pipe(reader, far[1]), pipe(far[0], writer), return_exceptions=True)
+
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    stack.callback(server.close)
+    return f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
+
+
+async def test_tls_is_verified_against_the_given_authority(serve, secure):
+    proxy = await serve(secure, environ=secure.trusted)
+    large = ask(human("x" * 3_000_000), stream=True)
+    for request in STREAMED, large:
+        assert (await proxy.post(request)).message["content"] == [say("OK")]
+    assert secure.seen[1].body == dump(large) and secure.connections == 1
+
+
+async def test_an_unknown_authority_or_a_wrong_name_is_refused(serve, secure):
+    untrusting = await serve(secure)
+    secure.url = secure.url.replace("localhost", "127.0.0.1")
+    for proxy in untrusting, await serve(secure, environ=secure.trusted):
+        got = await proxy.post(STREAMED)
+        assert got.status == 502 and "certificate" in got.error
+    assert not secure.seen
+
+
+async def test_https_proxy_and_no_proxy(serve, secure, tunnel):
+    address, heads = tunnel
+    environ = secure.trusted | {"HTTPS_PROXY": f"http://u:p@{address}"}
+    bypassing = await serve(secure, environ=environ | {"NO_PROXY": "example.com,localhost"})
+    assert (await bypassing.post(STREAMED)).message and not heads
+    tunnelling = await serve(secure, environ=environ)
+    assert (await tunnelling.post(STREAMED)).message and (await tunnelling.post(STREAMED)).message
+    assert len(heads) == 1 and heads[0].startswith(f"CONNECT localhost:{secure.port} ") and "caller" not in heads[0]
+    refused = await (await serve(secure, environ=environ | {"HTTPS_PROXY": address})).post(STREAMED)
+    assert refused.status == 502 and "407" in refused.error
+
+
+async def test_a_stale_connection_is_retried_once(proxy, upstream):
+    await proxy.post(STREAMED)
+    upstream.will([HANG_UP])
+    assert (await proxy.post(STREAMED)).message and upstream.connections == 2
+    upstream.will([HANG_UP], [HANG_UP])
+    assert (await proxy.post(STREAMED)).status == 502 and len(upstream.seen) == 2
+
+
+async def test_nothing_is_retried_once_a_byte_has_come(proxy, upstream):
+    await proxy.post(STREAMED)
+    upstream.will([b"HTTP/1.1 2", HANG_UP])
+    assert (await proxy.post(STREAMED)).status == 502 and len(upstream.seen) == 1
+
+
+async def test_compressed_answers_are_inflated(proxy, upstream):
+    events, packer = stream("one two"), zlib.compressobj(wbits=31)
+    packed = [packer.compress(event) + packer.flush(zlib.Z_SYNC_FLUSH) for event in events]
+    head = STREAM_HEAD.replace(b"\r\n\r\n", b"\r\ncontent-encoding: gzip\r\n\r\n")
+    document = dump(message("a"))
+    upstream.will(
+        [head, *map(chunk, [*packed, packer.flush()]), LAST_CHUNK],
+        whole(gzip.compress(document), content_encoding="gzip"),
+        whole(b"not gzip", content_encoding="gzip"),
+    )
+    assert (await proxy.post(STREAMED)).body == b"".join(events)
+    got = await proxy.post(ask())
+    assert got.body == document and "content-encoding" not in got.headers
+    assert (await proxy.post(ask())).status == 502
+
+
+async def test_any_framing_gives_the_same_stream(proxy, upstream):
+    events = stream("one two three")
+    body, framed = b"".join(events), b"".join(map(chunk, events))
+    closing = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n"
+    replies = [
+        [closing, *events, HANG_UP],
+        whole(body, content_type="text/event-stream"),
+        [STREAM_HEAD, *(framed[n : n + 61] for n in range(0, len(framed), 61)), b"0\r\ntrailer: x\r\n\r\n"],
+        sse([*events[:3], events[3] + events[4], *events[5:]]),
+    ]
+    upstream.will(*replies)
+    for _ in replies:
+        assert (await proxy.post(STREAMED)).body == body
+
+
+async def test_bytes_that_only_look_like_a_chunk_are_not_taken_for_one(proxy, upstream):
+    events = stream("one two")
+    inner = chunk(events[3])
+    payload = b"".join(events[:3]) + inner + b"".join(events[3:])
+    head, tail = chunk(payload).split(inner)
+    upstream.will([STREAM_HEAD, head, inner, tail, LAST_CHUNK])
+    assert (await proxy.post(STREAMED)).body == payload
+
+
+@pytest.mark.parametrize("reply", [[b"not http\r\n\r\n"], [b"HTTP/1.1 200 OK\r\n", b"a: b\r\n" * 100_000, STALL]])
+async def test_an_answer_that_is_not_http_is_a_502(proxy, upstream, reply):
+    upstream.will(reply)
+    assert (await proxy.post(STREAMED)).status == 502
+
+
+async def test_a_slow_client_pauses_the_upstream_read(proxy, upstream):
+    events = stream("x" * 1_000_000)
+    upstream.will(sse([*events[:3], *[events[3]] * 40, *events[4:]]))
+    reader, writer = await proxy.raw(raw_request(dump(STREAMED), b"1.0"))
+    await eventually(lambda: any(turn.connection and turn.connection.is_paused for turn in proxy.runtime.open))
+    assert upstream.written < 30_000_000
+    body = (await reader.read()).partition(b"\r\n\r\n")[2]
+    assert body == b"".join([*events[:3], *[events[3]] * 40, *events[4:]])
+    writer.close()
+
+
+async def test_a_slow_upstream_pauses_the_upload(serve, stack):
+    stuck = asyncio.Event()
+
+    async def never_read(reader, writer):
+        await stuck.wait()
+        writer.close()
+
+    server = await asyncio.start_server(never_read, "127.0.0.1", 0)
+    stack.callback(server.close)
+    proxy = await serve(config=f'providers.a.base_url = "http://127.0.0.1:{server.sockets[0].getsockname()[1]}"')
+    posting = asyncio.create_task(proxy.post(ask(human("x" * 30_000_000))))
+
+    def unsent():
+        return sum(turn.connection.transport.get_write_buffer_size() for turn in proxy.runtime.open if turn.connection)
+
+    assert await eventually(unsent) < 1_000_000
+    stuck.set()
+    assert (await posting).status == 502
+
+
+@pytest.mark.parametrize("sent_so_far", [[], [STREAM_HEAD], [STREAM_HEAD, *map(chunk, stream("a b")[:4])]])
+async def test_a_client_that_leaves_releases_everything(proxy, upstream, sent_so_far):
+    upstream.will([*sent_so_far, STALL])
+    _, writer = await proxy.raw(raw_request(dump(STREAMED), more=b"x-claude-code-session-id: s\r\n"))
+    await eventually(lambda: upstream.seen and upstream.written == sum(map(len, sent_so_far)))
+    writer.close()
+    await eventually(lambda: not upstream.open_connections)
+    assert await proxy.metric("requests_total", outcome="cancelled") == 1
+    assert await proxy.metric("open_streams") == await proxy.metric("held_bytes") == 0
+
+
+async def test_silence_gets_pings_and_then_a_timeout(serve, upstream):
+    proxy = await serve(upstream, ping_seconds=0.1, upstream_timeout_seconds=0.4)
+    upstream.will([STALL], sse([*stream("a")[:4], b"event: torn"], STALL))
+    unanswered = asyncio.create_task(proxy.post(STREAMED))
+    await eventually(lambda: upstream.seen)
+    kinds = [event["type"] for event in parse((await proxy.post(STREAMED)).body)]
+    assert set(kinds[4:-1]) == {"ping"} and kinds[-1] == "error"
+    assert (await unanswered).status == 504 and 'provider "upstream"' in (await unanswered).error
+
+
+async def test_a_whole_message_ends_even_if_its_response_does_not(proxy, upstream):
+    upstream.will(sse(stream("a"), STALL))
+    assert (await proxy.post(STREAMED)).body == b"".join(stream("a"))
