@@ -63,6 +63,7 @@ class Metrics:
         }
         self._children: dict[tuple[str, tuple[str, ...]], Counter] = {}
         self._models: set[str] = set()
+        self._spenders: set[tuple[str, str, str]] = set()
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"seamline_{name}_seconds", text, buckets=buckets, registry=registry)
@@ -103,6 +104,10 @@ class Metrics:
             if spent.model and len(self._models) < _MOST_MODELS:
                 self._models.add(spent.model)
             model = spent.model if spent.model in self._models else OTHER
+            if (spent.provider, model, spent.role) not in self._spenders:
+                self._spenders.add((spent.provider, model, spent.role))
+                for kind in labels.TOKEN_KINDS.values():
+                    self.count("tokens", (spent.provider, model, spent.role, kind), 0)
             for kind, amount in spent.counts.items():
                 self.count("tokens", (spent.provider, model, spent.role, kind), amount)
         self._duration.observe(record.seconds)
