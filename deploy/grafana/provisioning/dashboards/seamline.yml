@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: Seamline
+    type: file
+    options:
+      path: $DASHBOARDS
