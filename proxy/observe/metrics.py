@@ -1,6 +1,7 @@
 """The Prometheus metrics. Labels come from the config and from closed lists, so their number is bounded."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
@@ -96,25 +97,36 @@ class Metrics:
             child = self._children[name, label_values] = self._counters[name].labels(*label_values)
         child.inc(amount)
 
-    def observe(self, record: Record, tokens: Iterable[Tokens]) -> None:
-        self.count("requests", (record.provider or OTHER, record.lane, record.outcome))
-        for name, label_values, amount in record.counts:
+    def observe(self, records: Iterable[tuple[Record, list[Tokens]]]) -> None:
+        """A batch is added up first, since each increment of a counter takes a lock."""
+        sums: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
+        for record, tokens in records:
+            sums["requests", (record.provider or OTHER, record.lane, record.outcome)] += 1
+            for name, label_values, amount in record.counts:
+                sums[name, label_values] += amount
+            for spent in tokens:
+                spender = spent.provider, spent.model, spent.role
+                if spender not in self._spenders:
+                    spender = self._admit(*spender)
+                for kind, amount in spent.counts.items():
+                    sums["tokens", (*spender, kind)] += amount
+            self._duration.observe(record.seconds)
+            if record.first_byte is not None:
+                self._first_byte.observe(record.first_byte)
+            if record.overhead is not None:
+                self._overhead.observe(record.overhead)
+        for (name, label_values), amount in sums.items():
             self.count(name, label_values, amount)
-        for spent in tokens:
-            if spent.model and len(self._models) < _MOST_MODELS:
-                self._models.add(spent.model)
-            model = spent.model if spent.model in self._models else OTHER
-            if (spent.provider, model, spent.role) not in self._spenders:
-                self._spenders.add((spent.provider, model, spent.role))
-                for kind in labels.TOKEN_KINDS.values():
-                    self.count("tokens", (spent.provider, model, spent.role, kind), 0)
-            for kind, amount in spent.counts.items():
-                self.count("tokens", (spent.provider, model, spent.role, kind), amount)
-        self._duration.observe(record.seconds)
-        if record.first_byte is not None:
-            self._first_byte.observe(record.first_byte)
-        if record.overhead is not None:
-            self._overhead.observe(record.overhead)
+
+    def _admit(self, provider: str, model: str, role: str) -> tuple[str, str, str]:
+        """Start a model's token series together, while there is room for another name."""
+        if not model or (model not in self._models and len(self._models) >= _MOST_MODELS):
+            return provider, OTHER, role
+        self._models.add(model)
+        self._spenders.add((provider, model, role))
+        for kind in labels.TOKEN_KINDS.values():
+            self.count("tokens", (provider, model, role, kind), 0)
+        return provider, model, role
 
     def render(self) -> bytes:
         registry = self._registry

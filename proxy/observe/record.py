@@ -76,16 +76,14 @@ class Record:
         self.counts.append((counter, labels, amount))
 
     def tokens(self) -> list[Tokens]:
-        return [
-            Tokens(
-                spend.provider,
-                str(entry.get("model") or spend.model)[:_LONGEST_MODEL],
-                "advisor" if entry.get("type") == ADVISOR_ITERATION else "executor",
-                {kind: n for name, kind in TOKEN_KINDS.items() if type(n := entry.get(name)) is int and n > 0},
-            )
-            for spend in self.spends
-            for entry in spend.iterations()
-        ]
+        tokens = []
+        for spend in self.spends:
+            for entry in spend.iterations() if "iterations" in spend.usage else (spend.usage,):
+                model = str(entry.get("model") or spend.model)[:_LONGEST_MODEL]
+                role = "advisor" if spend.is_advisor or entry.get("type") == ADVISOR_ITERATION else "executor"
+                counts = {kind: n for name, kind in TOKEN_KINDS.items() if type(n := entry.get(name)) is int and n > 0}
+                tokens.append(Tokens(spend.provider, model, role, counts))
+        return tokens
 
     def entry(self, tokens: list[Tokens]) -> dict[str, Any]:
         """The request log's entry."""

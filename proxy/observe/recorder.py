@@ -33,11 +33,9 @@ class Recorder:
         records, self._waiting = self._waiting, []
         if not records:
             return
-        entries = []
-        for record in records:
-            tokens = record.tokens()
-            self.metrics.observe(record, tokens)
-            entries.append(record.entry(tokens))
+        counted = [(record, record.tokens()) for record in records]
+        self.metrics.observe(counted)
+        entries = [record.entry(tokens) for record, tokens in counted]
         lines = list(map(encode, entries))
         self.history.add(lines)
         self.log.requests(entries, lines)

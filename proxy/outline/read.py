@@ -118,14 +118,13 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
 
 
 def _read_envelope(wire: _WireRequest) -> Envelope:
-    forced = (wire.tool_choice or {}).get("name")
-    user_id = (wire.metadata or {}).get("user_id")
-    fallbacks = [{}] if isinstance(wire.fallbacks, str) else wire.fallbacks or ()
+    forced = wire.tool_choice and wire.tool_choice.get("name")
+    user_id = wire.metadata and wire.metadata.get("user_id")
     return Envelope(
         model=wire.model,
         stream=bool(wire.stream),
-        tools=read_tools(wire.tools),
-        system=read_system(wire.system),
+        tools=read_tools(wire.tools) if wire.tools else (),
+        system=read_system(wire.system) if wire.system else (),
         ttl=ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
         has_thread=wire.thread is not None,
@@ -133,8 +132,14 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         sets_block_binding=wire.thinking is not None and wire.thinking.get("block_binding") is not None,
         has_mcp_servers=bool(wire.mcp_servers),
         user_id=user_id if isinstance(user_id, str) else "",
-        fallback_models=tuple(f["model"] if isinstance(f.get("model"), str) else None for f in fallbacks),
+        fallback_models=_fallback_models(wire.fallbacks) if wire.fallbacks else (),
     )
+
+
+def _fallback_models(fallbacks: list[dict[str, Any]] | str) -> tuple[str | None, ...]:
+    if isinstance(fallbacks, str):
+        return (None,)
+    return tuple(model if isinstance(model := fallback.get("model"), str) else None for fallback in fallbacks)
 
 
 def _extend(previous: Outline, body: bytes) -> Outline | None:
@@ -167,10 +172,10 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
     elif body[cut:close].strip(b" \t\r\n"):
         return None
     members = {
-        key: member if member.end < array.end else Member(key, *(offset + growth for offset in member[1:]))
-        for key, member in previous.members.items()
+        key: at if at.end < array.end else Member(key, at.key_start + growth, at.start + growth, at.end + growth)
+        for key, at in previous.members.items()
     }
-    members["messages"] = array._replace(end=close + 1)
+    members["messages"] = Member("messages", array.key_start, array.start, close + 1)
     return Outline(body, previous.envelope, messages, members)
 
 

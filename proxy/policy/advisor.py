@@ -1,7 +1,8 @@
 """One decision per attempt on the Advisor: its declaration, tool changes, forced choice, history and beta."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from proxy import marks
 from proxy.errors import ApiError
@@ -23,8 +24,7 @@ DECISIONS = (SHADOWED, UNSUPPORTED, OUTSIDE_SCOPE, FORWARDED)
 TRIMMED = "advisor-history-trimmed"
 
 
-@dataclass(slots=True)
-class Ruling:
+class Ruling(Struct):
     decision: str | None  # `None` when the request has nothing of the Advisor but, perhaps, its beta
     forwards: bool
     is_declared: bool

@@ -71,7 +71,7 @@ def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = No
         table = RoutingTable(msgspec.structs.replace(table.config, server=server))
     plan = plan_attempt(ask, table, target, observer=observe)
     if plan.faults:
-        raise plan.faults[0][1]
+        raise next(iter(plan.faults.values()))
     return Explanation(target.name, findings, b"".join(plan.body))
 
 

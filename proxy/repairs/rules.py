@@ -6,7 +6,8 @@ and prefix-stable, and leave a healthy draft alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
@@ -48,6 +49,7 @@ RULES = (
     Rule("cache-markers", m.MARKED, markers.mend_cache_markers, needs_whole_history=False),
     Rule("advisor-beta", m.ADVISOR, server_tools.add_advisor_beta, needs_whole_history=False),
 )
+_WAKES_ANY = reduce(or_, (rule.wakes_on for rule in RULES))
 RULE_NAMES = (*dict.fromkeys(rule.name for rule in RULES), LONE_SURROGATE)
 # Translators decide for themselves what becomes of minted thinking, markers and betas.
 RULES_BEFORE_TRANSLATION = tuple(
@@ -65,15 +67,16 @@ def repair(
     partial_history = draft.envelope.continues_thread
     for _ in range(_MOST_PASSES):
         mended = False
-        for rule in rules:
-            if not rule.wakes_on & (draft.traits | draft.preamble_traits):
+        traits = draft.traits | draft.preamble_traits
+        for rule in rules if traits & _WAKES_ANY else ():
+            if not rule.wakes_on & traits:
                 continue
             if (rule.first_party_only and not first_party) or (rule.needs_whole_history and partial_history):
                 continue
             before = draft.copy() if observer else draft
             if count := rule.mend(draft):
                 touched[rule.name] = touched.get(rule.name, 0) + count
-                mended = True
+                mended, traits = True, draft.traits | draft.preamble_traits
                 if observer:
                     observer(rule.name, before, draft)
         if not mended:

@@ -65,7 +65,7 @@ class Caller:
         url = destination.url
         if url.query:
             path += ("&" if "?" in path else "?") + url.query
-        start = f"{method} {url.path}{path} HTTP/1.1\r\nhost: {url.origin.host_header}\r\n"
+        start = f"{method} {url.path}{path} HTTP/1.1\r\nhost: {destination.host_header}\r\n"
         if not destination.speaks_anthropic:
             lines = _TO_OPENAI
         elif betas == self.betas:

@@ -5,8 +5,9 @@ import hashlib
 import hmac
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from proxy.config.load import holds_unguarded_keys
 from proxy.config.schema import Config, Key, Provider
@@ -24,6 +25,7 @@ class Destination:
         self.settings = settings
         self.url = parse_url(settings.base_url)
         self.speaks_anthropic = settings.format == "anthropic"
+        self.host_header = self.url.origin.host_header
         vouched = self.url.is_anthropic if settings.first_party is None else settings.first_party
         self.is_first_party = self.speaks_anthropic and vouched
         forward = settings.forward_advisor_tool
@@ -33,7 +35,7 @@ class Destination:
         self.uses_caller_credential = is_default and settings.api_key is None
 
 
-class Target(NamedTuple):
+class Target(Struct, frozen=True, gc=False):
     destination: Destination
     model: str
     weight: float = 1.0
@@ -43,8 +45,7 @@ class Target(NamedTuple):
         return f"{self.destination.name}/{self.model}"
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(Struct, frozen=True, gc=False):
     name: str
     lane: Lane
     targets: tuple[Target, ...]

@@ -142,7 +142,7 @@ class Dispatch:
         self.plan = plan_attempt(
             self.ask, exchange.table, self.target, refusals=self._refusals, may_inject=self._may_inject, so_far=so_far
         )
-        for stage, error in self.plan.faults:
+        for stage, error in self.plan.faults.items():
             exchange.runtime.recorder.fault(stage, error)
         self.plan.faults.clear()
 

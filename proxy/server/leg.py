@@ -16,7 +16,7 @@ from proxy.translate.writer import Translator, translate_error
 from proxy.upstream.connection import Connection, Headers, UpstreamError
 from proxy.wire.inflate import ENCODINGS, Inflater
 from proxy.wire.splice import Buffer
-from proxy.wire.sse import EventTooLargeError, event_data
+from proxy.wire.sse import EventTooLargeError, next_event
 from proxy.wire.text import read_object
 
 _EVENT_STREAM: Headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -122,8 +122,8 @@ class Leg:
         self._deliver(joiner, self._translator.feed(data) if self._translator else data, flush=not is_last)
         if joiner.error is not None and not is_last:
             connection.abort()
-        elif self.is_committed and joiner.passes_deltas and not (self._translator or self._inflater):
-            connection.shortcut = self._output.shortcut()
+        elif self.is_committed and not is_last and joiner.passes_deltas and not (self._translator or self._inflater):
+            self._output.offer_shortcut(connection)
 
     def _inflate(self, inflater: Inflater, data: bytes) -> bytes:
         inflated = bytearray()
@@ -158,7 +158,7 @@ class Leg:
             self._deliver(joiner, self._translator.end(), flush=False)
         if joiner.error is not None:
             event = mask_key(joiner.error, self._destination)
-            body = event_data(event)
+            body = next_event(event, 0)[1]
             return Answer(read_error(body).status, JSON, body, "error-event", event)
         if not joiner.is_ended:
             return self._failure(broken or UpstreamError("cut", "ended its answer before it was complete"))

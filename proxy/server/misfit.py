@@ -9,7 +9,7 @@ from proxy.server.exchange import Exchange
 from proxy.server.leg import Answer, Leg
 from proxy.server.output import Output
 from proxy.stream.joiner import Joiner
-from proxy.stream.pairing import Watch
+from proxy.stream.pairing import UNCHECKED
 from proxy.upstream.connection import Headers
 
 
@@ -28,7 +28,7 @@ async def forward_misfit(
     record.count("bodies", "identical")
     limit = table.server.max_event_mb * MB
     joiner = Joiner(limit)
-    joiner.begin_leg(default.name, Watch(), may_pause=False)
+    joiner.begin_leg(default.name, UNCHECKED, may_pause=False)
     record.spends = joiner.spends
 
     def commit(headers: Headers, is_events: bool) -> None:

@@ -1,9 +1,7 @@
 """Where the events of one message go: to the client as they come, into memory, or both."""
 
-from collections.abc import Callable
-
 from proxy.server.reply import Reply
-from proxy.upstream.connection import Headers
+from proxy.upstream.connection import Connection, Headers
 from proxy.wire.sse import EventTooLargeError
 
 
@@ -37,16 +35,8 @@ class Output:
             if flush:
                 self.reply.flush()
 
-    def shortcut(self) -> Callable[[bytes], object] | None:
-        """A way to send events that are already framed as a chunk."""
-        if not self.streams or self.reply is None or not self.reply.is_chunked:
-            return None
-        if self.kept is not None:
-            return self._keep_and_send
-        return None if self.reply.transport is None else self.reply.transport.write
-
-    def _keep_and_send(self, chunk: bytes) -> None:
-        # The framing is kept too. To an SSE reader it is an unknown field and a blank line.
-        if self.kept is not None:
-            self.kept += chunk
-        self.reply.protocol.transport.write(chunk)  # type: ignore[union-attr]
+    def offer_shortcut(self, connection: Connection) -> None:
+        """Let framed deltas go straight out. In `kept`, their framing reads as an unknown field and a blank line."""
+        reply = self.reply
+        if self.streams and reply is not None and reply.is_chunked and reply.transport is not None:
+            connection.shortcut, connection.copy = reply.transport.write, self.kept

@@ -138,6 +138,8 @@ class Turn(Exchange):
         if not (dispatch.plan.watch.intercepts or joiner.is_held) and dispatch.leg and dispatch.leg.is_committed:
             joiner.may_pause = False
             self._output.kept = None
+            if self.connection is not None:
+                self.connection.copy = None
             self._kept.resize(0)
             dispatch.release_request()
 

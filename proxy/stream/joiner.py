@@ -9,10 +9,14 @@ import re
 from proxy.stream.message import MESSAGE_STOP, Json, as_object, merge_usage
 from proxy.stream.pairing import Pairing, Watch
 from proxy.stream.usage import Spend, total_usage
-from proxy.wire.sse import EventBuffer, encode_event, event_data, event_end, event_name
+from proxy.wire.sse import EventBuffer, encode_event, event_name, next_event
 from proxy.wire.text import read_object
 
-_DELTAS = re.compile(rb"(?:event: ?content_block_delta\r?\ndata:[^\n]*+\n\r?\n)++")
+# A run of events that change nothing while the open block is plain: its deltas, its usual stop, and pings.
+_QUIET_RUN = re.compile(
+    rb"(?:event: ?(?:(?:content_block_delta|ping)\r?\ndata:[^\n]*+"
+    rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\r?\n)++'
+)
 
 
 class Joiner:
@@ -62,16 +66,16 @@ class Joiner:
 
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
-        out = []
+        blocks, out = self.blocks, []
         start = 0
         while start < len(events) and self.error is None:
-            if self.blocks.is_plain and (deltas := _DELTAS.match(events, start)):
-                end = deltas.end()
-                out.append(events[start:end])
+            if blocks.is_plain and not self.is_held and (quiet := _QUIET_RUN.match(events, start)):
+                out.append(quiet[0])
+                start = quiet.end()
             else:
-                end = event_end(events, start)
-                out.append(self._on_event(events[start:end]))
-            start = end
+                raw, data = next_event(events, start)
+                out.append(self._on_event(raw, data))
+                start += len(raw)
         return b"".join(out)
 
     def leftover(self) -> bytes:
@@ -87,10 +91,10 @@ class Joiner:
         delta = as_object(self._ending.get("delta")) | ({"stop_reason": stop_reason} if stop_reason else {})
         return self._with_total_usage(self._ending | {"delta": delta}) + MESSAGE_STOP
 
-    def _on_event(self, raw: bytes) -> bytes:
+    def _on_event(self, raw: bytes, data: bytes) -> bytes:
         if self.is_ended:
             return b"" if self.is_held else raw
-        event = read_object(event_data(raw)) or {}
+        event = read_object(data) or {}
         kind = event.get("type")
         if kind in ("content_block_delta", "content_block_stop"):
             return self.blocks.inside(event, raw)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from proxy.wire.sse import encode_event, event_data, split_events
+from proxy.wire.sse import each_data, encode_event
 from proxy.wire.text import read_object
 
 Json = dict[str, Any]
@@ -62,7 +62,9 @@ def message_events(message: Json) -> Iterator[bytes]:
 
 def merge_usage(usage: Json, update: object) -> None:
     """A `message_delta`'s counts are cumulative, and a null leaves the earlier value."""
-    usage.update({name: value for name, value in as_object(update).items() if value is not None})
+    for name, value in as_object(update).items():
+        if value is not None:
+            usage[name] = value
 
 
 def assemble(events: bytes) -> Json:
@@ -70,7 +72,7 @@ def assemble(events: bytes) -> Json:
     message: Json = {}
     content: list[Json] = []
     open_blocks: dict[str, tuple[Json, dict[str, list[str]]]] = {}
-    for event in filter(None, map(read_object, map(event_data, split_events(events)))):
+    for event in filter(None, map(read_object, each_data(events))):
         kind, index = event.get("type"), str(event.get("index"))
         if kind == "message_start":
             message = as_object(event.get("message"))

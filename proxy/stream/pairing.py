@@ -1,6 +1,6 @@
 """The content blocks of a message in flight: the Advisor pairing check, and the indexes that the client sees."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from proxy.outline import advisor_shape
 from proxy.stream.message import Json, as_object, assemble, block_events
@@ -10,14 +10,16 @@ EXCHANGE_OUTCOMES = ("advised", "error", "withheld", "closed", "proxy-advised", 
 _DROPPED, _HELD, _DEFERRED = -1, -2, -3
 
 
-@dataclass(frozen=True, slots=True)
-class Watch:
-    """What to expect of one upstream response. The default lets everything through."""
+class Watch(Struct, frozen=True, gc=False):
+    """What to expect of one upstream response."""
 
     checks: bool = False
     has_advisor: bool = False  # the upstream was sent the declaration
     pending: frozenset[str] = frozenset()  # Advisor calls in the history that await a result
     intercepts: bool = False  # calls to a function named `advisor` are the proxy's to answer
+
+
+UNCHECKED = Watch()
 
 
 class Pairing:
@@ -35,7 +37,6 @@ class Pairing:
         self._withheld: set[str] = set()
         self.outcomes: list[str] = []
         self.is_changed = False
-        self.begin_leg(Watch())
 
     def begin_leg(self, watch: Watch) -> None:
         self._watch = watch

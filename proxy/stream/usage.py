@@ -1,7 +1,8 @@
 """Token usage across the legs of one message."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from proxy.stream.message import Json, as_object
 
@@ -9,8 +10,7 @@ COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_cre
 ADVISOR_ITERATION = "advisor_message"
 
 
-@dataclass(slots=True)
-class Spend:
+class Spend(Struct):
     """What one upstream response reported."""
 
     provider: str

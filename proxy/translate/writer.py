@@ -9,7 +9,7 @@ from proxy.errors import ApiError
 from proxy.stream.message import MESSAGE_STOP, Json, as_object, block_events
 from proxy.translate.conversation import shorten
 from proxy.wire.splice import encode
-from proxy.wire.sse import EventBuffer, EventTooLargeError, encode_event, event_data, frame, split_events
+from proxy.wire.sse import EventBuffer, EventTooLargeError, each_data, encode_event, frame
 from proxy.wire.text import read_object
 
 _DELTA = (
@@ -84,10 +84,9 @@ class Translator:
         """The stream is over; `terminated` if it said `[DONE]`. Without a call to `finish` it counts as cut."""
 
     def feed(self, data: bytes) -> bytes:
-        for raw in split_events(self._buffer.feed(data)):
+        for payload in each_data(self._buffer.feed(data)):
             if self._is_finished:
                 break
-            payload = event_data(raw)
             if payload == b"[DONE]":
                 self.on_end(terminated=True)
             elif payload and (event := read_object(payload)):

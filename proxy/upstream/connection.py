@@ -39,7 +39,7 @@ class Listener(Protocol):
 class Connection(asyncio.Protocol):
     __slots__ = (
         "_done", "_has_length", "_head_bytes", "_headers", "_is_chunked", "_is_complete", "_is_head_only", "_listener",
-        "_parser", "_pieces", "_status", "_writable", "has_answered", "heard", "idle_since", "is_paused",
+        "_parser", "_pieces", "_status", "_writable", "copy", "has_answered", "heard", "idle_since", "is_paused",
         "is_reusable", "on_body", "relayed", "shortcut", "transport",
     )  # fmt: skip
 
@@ -52,6 +52,7 @@ class Connection(asyncio.Protocol):
         self._done: asyncio.Future[Exception | None] | None = None
         # A listener may set this after any read, to be handed the next reads that are each one framed delta.
         self.shortcut: Callable[[bytes], object] | None = None
+        self.copy: bytearray | None = None  # where those reads are kept too, framing and all
         # Flags, cleared by whoever watches for silence: a clock read for each event would cost more.
         self.heard = self.relayed = False
         self.is_paused = False
@@ -106,6 +107,8 @@ class Connection(asyncio.Protocol):
             if start and data.startswith(start) and data.find(10, len(start)) == size - 4 and data.endswith(_CHUNK_END):
                 self.relayed = True
                 shortcut(data)
+                if self.copy is not None:
+                    self.copy += data
                 return
             self.shortcut = None
         try:
@@ -188,7 +191,7 @@ class Connection(asyncio.Protocol):
             )
 
     def _finish(self, error: Exception | None) -> None:
-        self._listener = self.shortcut = None
+        self._listener = self.shortcut = self.copy = None
         self.resume_writing()
         done, self._done = self._done, None
         if done is not None and not done.done():

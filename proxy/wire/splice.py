@@ -5,7 +5,6 @@ All input has already passed a JSON decoder, so these scanners only locate; they
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -15,7 +14,8 @@ Buffer = bytes | memoryview
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(_STRING + rb'|[^\s,\]}\[{"]++')
 _TOKEN = re.compile(_STRING + rb"|([\[{])|([\]}])")
-_KEY = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb")\s*+:\s*+")
+# A key, and its value if that is short and plain, as most are.
+_MEMBER = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb')\s*+:\s*+("[^"\\]{0,80}+"|[-+.\w]*+)')
 _ITEM_LEAD = re.compile(rb"\s*+[\[,]\s*+")
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -23,7 +23,7 @@ decode_items = msgspec.json.Decoder(list[Raw]).decode
 encode = msgspec.json.encode
 
 
-class Member(NamedTuple):
+class Member(msgspec.Struct, frozen=True, gc=False):
     """Where one `"key": value` of an object lies."""
 
     key: str
@@ -48,14 +48,16 @@ def value_end(source: bytes, start: int, likely: Raw | None = None) -> int:
 
 
 def scan_members(source: bytes, find_end: Callable[[str, int], int]) -> list[Member]:
-    """An object's members in order, repeats included. `find_end` is given each key and its value's start."""
+    """An object's members in order, repeats included. `find_end` is given a key and its value's start."""
     members = []
     position = 0
-    while found := _KEY.match(source, position):
+    while found := _MEMBER.match(source, position):
         quoted = found[1]
         key = msgspec.json.decode(quoted) if b"\\" in quoted else quoted[1:-1].decode()
-        position = find_end(key, found.end())
-        members.append(Member(key, found.start(1), found.end(), position))
+        start, position = found.span(2)
+        if start == position:
+            position = find_end(key, start)
+        members.append(Member(key, found.start(1), start, position))
     return members
 
 

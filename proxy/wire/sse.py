@@ -1,12 +1,13 @@
 """Server-sent events, on bytes. Lines end in LF or CRLF; a blank line ends an event."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
-_SIMPLE_EVENT = re.compile(rb"(?:event:[^\n]*+\n)?data: ?([^\r\n]*+)\r?\n\r?\n")
+_SIMPLE_EVENT = re.compile(rb"(?:event:[^\n]*+\n)?data: ?([^\n]*+)(?<!\r)\n\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*+)", re.MULTILINE)
 _NAME_LINE = re.compile(rb"^event: ?([^\r\n]*+)", re.MULTILINE)
 
@@ -40,25 +41,21 @@ class EventBuffer:
         return whole
 
 
-def event_end(events: bytes, start: int) -> int:
+def next_event(events: bytes, start: int) -> tuple[bytes, bytes]:
+    """The event at `start`, and its data."""
+    if simple := _SIMPLE_EVENT.match(events, start):
+        return simple[0], simple[1]
     blank = _BLANK_LINE.search(events, start)
-    return blank.end() if blank else len(events)
+    event = events[start : blank.end() if blank else None]
+    return event, b"\n".join(_DATA_LINE.findall(event))
 
 
-def split_events(events: bytes) -> list[bytes]:
-    found = []
+def each_data(events: bytes) -> Iterator[bytes]:
     start = 0
     while start < len(events):
-        end = event_end(events, start)
-        found.append(events[start:end])
-        start = end
-    return found
-
-
-def event_data(event: bytes) -> bytes:
-    if simple := _SIMPLE_EVENT.fullmatch(event):
-        return simple[1]
-    return b"\n".join(_DATA_LINE.findall(event))
+        event, data = next_event(events, start)
+        start += len(event)
+        yield data
 
 
 def event_name(event: bytes) -> str:

@@ -16,6 +16,7 @@ _LOW_SURROGATE = re.compile(rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _ESCAPE_LENGTH = 6
 # Decoding in slices keeps the discarded text small: one emoji would make a whole body's four times its size.
 _SLICE = 1 << 14
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def lone_surrogates(source: bytes) -> Iterator[int]:
@@ -57,12 +58,11 @@ def read_object(source: bytes) -> dict[str, Any] | None:
     """An upstream's JSON object, read leniently; `None` if it is anything else."""
     try:
         try:
-            value = msgspec.json.decode(source)
+            return _decode_object(source)
         except ValueError:
-            value = msgspec.json.decode(replace_lone_surrogates(source)[0].decode(errors="replace"))
+            return _decode_object(replace_lone_surrogates(source)[0].decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
 
 
 def decode_file(data: bytes) -> str:

@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from proxy.outline.model import SEARCH
 from proxy.repairs import rules
 from tests.support.blocks import ADVISOR_TOOL, SONNET, advises, ask, asks, dump, human, model, say, searched
 from tests.support.events import OVERLOADED, message, parse, stream
@@ -188,7 +189,7 @@ async def test_a_bug_in_a_rule_sends_the_original(proxy, upstream, monkeypatch, 
         draft.set_messages([])
         raise ValueError("PRIVATE")
 
-    monkeypatch.setattr("proxy.policy.plan.RULES", (rules.Rule("tool-search-pair", -1, half_done),))
+    monkeypatch.setattr("proxy.policy.plan.RULES", (rules.Rule("tool-search-pair", SEARCH, half_done),))
     assert (await proxy.post(DAMAGED)).status == 200 and upstream.seen[0].body == dump(DAMAGED)
     assert await proxy.metric("faults_total", stage="repair") == 1
     log = capfd.readouterr().err

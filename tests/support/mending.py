@@ -25,7 +25,7 @@ def plan(request, table=FIRST_PARTY, *, betas=(BETA,), scope=UNLIMITED, **option
     outline, surrogates = read_request(body)
     route = table.resolve(outline.envelope.model)
     made = plan_attempt(Ask(body, outline, surrogates, betas, scope, route.lane), table, route.targets[0], **options)
-    for _, fault in made.faults:
+    for fault in made.faults.values():
         raise fault
     return made, made.body[0] if len(made.body) == 1 else b"".join(made.body)
 

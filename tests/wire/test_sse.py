@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.wire.sse import EventBuffer, EventTooLargeError, event_data, event_name, split_events
+from proxy.wire.sse import EventBuffer, EventTooLargeError, each_data, event_name
 
 EVENTS = [b"event: a\ndata: 1\n\n", b": comment\n\n", b"data:2\ndata: 3\nevent:b\n\n"]
 
@@ -12,8 +12,8 @@ def test_only_whole_events_come_out_at_any_split(newline):
     for cut in range(len(source) + 1):
         buffer = EventBuffer(1000)
         first, second = buffer.feed(source[:cut]), buffer.feed(source[cut:])
-        assert split_events(first) + split_events(second) == events
-    assert [(event_name(event), event_data(event)) for event in events] == [("a", b"1"), ("", b""), ("b", b"2\n3")]
+        assert any((first, second) == (b"".join(events[:n]), b"".join(events[n:])) for n in range(4))
+    assert list(map(event_name, events)) == ["a", "", "b"] and list(each_data(source)) == [b"1", b"", b"2\n3"]
 
 
 def test_a_read_of_whole_events_is_not_copied():
