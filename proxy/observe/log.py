@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from proxy.observe.record import Entry
 from proxy.wire.splice import encode
 
 
@@ -31,27 +32,27 @@ class Log:
         frames = [f"{Path(f.filename).name}:{f.lineno} {f.name}" for f in traceback.extract_tb(error.__traceback__)]
         self.event("error", "Internal fault", stage=stage, exception=type(error).__name__, frames=frames[-8:])
 
-    def requests(self, entries: Iterable[dict[str, Any]], lines: list[bytes]) -> None:
+    def requests(self, entries: Iterable[Entry], lines: list[bytes]) -> None:
         if self._logs_requests:
             _write(map(_readable, entries) if self._is_text else lines)
 
 
-def _readable(entry: dict[str, Any]) -> bytes:
-    words = [f"{entry['time'].astimezone():%H:%M:%S}", str(entry["status"] or "---"), entry["outcome"]]
-    words.append(entry["model"] or entry["path"])
-    if entry["provider"]:
-        words.append(f"-> {entry['provider']}")
-    words.append(f"{entry['totalMs']:.0f} ms")
-    if entry["key"]:
-        words.append(f"key={entry['key']}")
-    if len(entry["attempts"]) > 1:
-        words.append(f"attempts={len(entry['attempts'])}")
+def _readable(entry: Entry) -> bytes:
+    words = [f"{entry.time.astimezone():%H:%M:%S}", str(entry.status or "---"), entry.outcome]
+    words.append(entry.model or entry.path)
+    if entry.provider:
+        words.append(f"-> {entry.provider}")
+    words.append(f"{entry.total_ms:.0f} ms")
+    if entry.key:
+        words.append(f"key={entry.key}")
+    if len(entry.attempts) > 1:
+        words.append(f"attempts={len(entry.attempts)}")
     for kind in ("input", "cache_read", "output"):
-        if total := sum(tokens.counts.get(kind, 0) for tokens in entry["usage"]):
+        if total := sum(tokens.counts.get(kind, 0) for tokens in entry.usage):
             words.append(f"{kind}={total}")
-    if entry["reasons"]:
-        words.append(f"[{', '.join(entry['reasons'])}]")
-    line = " ".join((*words, entry.get("error", ""))).rstrip()
+    if entry.reasons:
+        words.append(f"[{', '.join(entry.reasons)}]")
+    line = " ".join((*words, entry.error)).rstrip()
     return "".join(c if c.isprintable() else "?" for c in line).encode()
 
 

@@ -1,8 +1,9 @@
 """The Prometheus metrics. Labels come from the config and from closed lists, so their number is bounded."""
 
 import os
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -97,7 +98,7 @@ class Metrics:
             child = self._children[name, label_values] = self._counters[name].labels(*label_values)
         child.inc(amount)
 
-    def observe(self, records: Iterable[tuple[Record, list[Tokens]]]) -> None:
+    def observe(self, records: Sequence[tuple[Record, list[Tokens]]]) -> None:
         """A batch is added up first, since each increment of a counter takes a lock."""
         sums: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
         for record, tokens in records:
@@ -110,13 +111,11 @@ class Metrics:
                     spender = self._admit(*spender)
                 for kind, amount in spent.counts.items():
                     sums["tokens", (*spender, kind)] += amount
-            self._duration.observe(record.seconds)
-            if record.first_byte is not None:
-                self._first_byte.observe(record.first_byte)
-            if record.overhead is not None:
-                self._overhead.observe(record.overhead)
         for (name, label_values), amount in sums.items():
             self.count(name, label_values, amount)
+        _observe_all(self._duration, [record.seconds for record, _ in records])
+        _observe_all(self._first_byte, [record.first_byte for record, _ in records if record.first_byte is not None])
+        _observe_all(self._overhead, [record.overhead for record, _ in records if record.overhead is not None])
 
     def _admit(self, provider: str, model: str, role: str) -> tuple[str, str, str]:
         """Start a model's token series together, while there is room for another name."""
@@ -134,6 +133,19 @@ class Metrics:
             registry = CollectorRegistry()
             multiprocess.MultiProcessCollector(registry, str(self._shared))  # type: ignore[no-untyped-call]
         return prometheus_client.generate_latest(registry)
+
+
+def _observe_all(histogram: Histogram, samples: list[float]) -> None:
+    """`Histogram.observe` for a batch, which the library lacks. One by one, it was 5% of a small request."""
+    samples.sort()
+    histogram._sum.inc(sum(samples))
+    counted = 0
+    for bound, bucket in zip(histogram._upper_bounds, histogram._buckets, strict=True):
+        if counted == len(samples):
+            break
+        if (within := bisect_right(samples, bound)) > counted:
+            bucket.inc(within - counted)
+            counted = within
 
 
 def forget_worker(shared: Path, worker: int) -> None:

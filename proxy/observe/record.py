@@ -1,7 +1,6 @@
 """What is kept about one request. It holds no prompt text and no credential."""
 
 from datetime import UTC, datetime
-from typing import Any
 
 from msgspec import Struct
 
@@ -52,6 +51,26 @@ class Tokens(Struct, gc=False):
     counts: dict[str, int]
 
 
+class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
+    """A line of the request log."""
+
+    time: datetime
+    path: str
+    key: str | None
+    model: str | None
+    lane: str
+    provider: str | None
+    status: int
+    outcome: str
+    reasons: list[str]
+    attempts: list[Attempt]
+    overhead_ms: float | None
+    first_byte_ms: float | None
+    total_ms: float
+    usage: list[Tokens]
+    error: str = ""
+
+
 class Record:
     __slots__ = (
         "attempts", "counts", "error", "first_byte", "key", "lane", "model", "outcome", "overhead", "path", "provider",
@@ -85,28 +104,25 @@ class Record:
                 tokens.append(Tokens(spend.provider, model, role, counts))
         return tokens
 
-    def entry(self, tokens: list[Tokens]) -> dict[str, Any]:
-        """The request log's entry."""
-        entry = {
-            "time": datetime.fromtimestamp(self.time, UTC),
-            "path": self.path[:200],
-            "key": self.key or None,
-            "model": self.model[:_LONGEST_MODEL] or None,
-            "lane": self.lane,
-            "provider": self.provider or None,
-            "status": self.status,
-            "outcome": self.outcome,
-            "reasons": list(dict.fromkeys(self.reasons)),
-            "attempts": self.attempts,
-            "overheadMs": milliseconds(self.overhead),
-            "firstByteMs": milliseconds(self.first_byte),
-            "totalMs": milliseconds(self.seconds),
-            "usage": tokens,
-        }
-        if self.error:
-            entry["error"] = self.error
-        return entry
+    def entry(self, tokens: list[Tokens]) -> Entry:
+        return Entry(
+            datetime.fromtimestamp(self.time, UTC),
+            self.path[:200],
+            self.key or None,
+            self.model[:_LONGEST_MODEL] or None,
+            self.lane,
+            self.provider or None,
+            self.status,
+            self.outcome,
+            self.reasons and list(dict.fromkeys(self.reasons)),
+            self.attempts,
+            self.overhead and milliseconds(self.overhead),
+            self.first_byte and milliseconds(self.first_byte),
+            milliseconds(self.seconds),
+            tokens,
+            self.error,
+        )
 
 
-def milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else int(seconds * 1e5) / 100
+def milliseconds(seconds: float) -> float:
+    return int(seconds * 1e5) / 100

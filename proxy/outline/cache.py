@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from proxy.outline.model import Outline
 
-_SMALLEST_BODY = 16 * 1024
+SMALLEST_BODY = 16 * 1024  # below it, decoding costs less than keeping
 _SAMPLE_BYTES = 4096
 _MESSAGE_BYTES = 600  # what the facts about a typical message weigh
 # A full cache keeps entries this fresh and turns newcomers away. With more agents than room, plain LRU would evict
@@ -24,10 +24,7 @@ class OutlineCache:
         self._entries: OrderedDict[Hashable, tuple[Outline, int, float]] = OrderedDict()
 
     @staticmethod
-    def key(caller: Hashable, body: bytes) -> Hashable | None:
-        """`None` for a body so small that decoding it costs less than keeping it."""
-        if len(body) < _SMALLEST_BODY:
-            return None
+    def key(caller: Hashable, body: bytes) -> Hashable:
         start = body.find(b'"messages"')
         return caller, hash(body[start : start + _SAMPLE_BYTES])
 

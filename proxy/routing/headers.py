@@ -30,27 +30,38 @@ _SHORTEST_SECRET = 6
 class Caller:
     """A client's headers, sorted out once."""
 
-    __slots__ = ("_beta_lines", "_credential_lines", "_lines", "agent", "betas", "credentials", "session")
+    __slots__ = (
+        "_beta_lines", "_credential_lines", "_lines", "agent", "betas", "credentials", "encoding", "expects",
+        "length", "session",
+    )  # fmt: skip
 
     def __init__(self, raw_headers: Iterable[tuple[bytes, bytes]]) -> None:
         self.session = self.agent = self._beta_lines = self._credential_lines = b""
         self.betas: tuple[str, ...] = ()
         self.credentials: list[bytes] = []
+        self.length, self.encoding, self.expects = 0, b"identity", False
         lines: list[bytes] = []
         for header in raw_headers:
             name = header[0].lower()
             if name not in _SPECIAL:
                 lines.append(b"%b: %b\r\n" % header)
-            elif name == b"anthropic-beta":
-                self._beta_lines += b"%b: %b\r\n" % header
-                self.betas += tuple(header[1].decode("latin-1").replace(",", " ").split())
+            elif name in _NOT_FORWARDED:
+                if name == b"content-length":
+                    self.length = int(header[1])
+                elif name == b"content-encoding":
+                    self.encoding = header[1].strip().lower()
+                elif name == b"expect":
+                    self.expects = True
             elif name in _CREDENTIALS:
                 self._credential_lines += b"%b: %b\r\n" % header
                 if name == b"x-api-key":
                     self.credentials.append(header[1])
                 elif name == b"authorization" and header[1][:7].lower() == b"bearer ":
                     self.credentials.append(header[1][7:].strip())
-            elif name not in _NOT_FORWARDED:
+            elif name == b"anthropic-beta":
+                self._beta_lines += b"%b: %b\r\n" % header
+                self.betas += tuple(header[1].decode("latin-1").replace(",", " ").split())
+            else:
                 lines.append(b"%b: %b\r\n" % header)
                 if name == b"x-claude-code-session-id":
                     self.session = header[1]

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from proxy.config.load import holds_unguarded_keys
-from proxy.config.schema import Config, Key, Provider
+from proxy.config.schema import MB, Config, Key, Provider
 from proxy.config.urls import parse_url
 from proxy.errors import ApiError
 
@@ -79,6 +79,8 @@ class RoutingTable:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.server = config.server
+        self.largest_body = min(config.server.max_body_mb, config.server.max_inflight_mb) * MB
+        self.largest_event = config.server.max_event_mb * MB
         self.destinations = {
             name: Destination(name, settings, is_default=name == config.default_provider)
             for name, settings in config.providers.items()

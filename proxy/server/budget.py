@@ -21,6 +21,10 @@ class Lease:
     def fits(self, size: int) -> bool:
         return self._budget.used - self.size + size <= self._budget.capacity
 
+    def release(self) -> None:
+        self._budget.used -= self.size
+        self.size = 0
+
     def resize(self, size: int) -> bool:
         """False, with nothing changed, if growing would overdraw the budget."""
         if size > self.size and not self.fits(size):

@@ -5,7 +5,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from proxy import marks
-from proxy.config.schema import MB
 from proxy.errors import ApiError, read_error
 from proxy.outline import advisor_shape
 from proxy.outline.blocks import read_message
@@ -87,7 +86,7 @@ class Continuation:
         )
         betas = tuple(beta for beta in ask.betas if not advisor_shape.is_beta(beta))
         question = Ask(body, *read_request(body), betas, ask.scope, route.lane)
-        output = Output(None, exchange.table.server.max_event_mb * MB)
+        output = Output(None, exchange.table.largest_event)
         consultation = Dispatch(exchange, question, output, MESSAGES, is_consultation=True)
         try:
             answer = await consultation.first_leg(route)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 
-from proxy.config.schema import MB
 from proxy.errors import read_error
 from proxy.observe.record import Attempt, milliseconds
 from proxy.outline.model import Message
@@ -53,7 +52,7 @@ class Dispatch:
         self._exchange, self._path, self._is_consultation = exchange, path, is_consultation
         self._may_pause, self._on_commit = may_pause, on_commit
         self._is_stream, self._counts_tokens = ask.outline.envelope.stream, path.startswith(COUNT_TOKENS)
-        self._limit = exchange.table.server.max_event_mb * MB
+        self._limit = exchange.table.largest_event
         self._recall: Recall | None = Recall(exchange.runtime.memory, exchange.caller, ask.scope, ask.outline)
         self._refusals = NO_REFUSALS
         self._heals: list[str] = []
@@ -181,7 +180,7 @@ class Dispatch:
             return answer
         finally:
             attempt.status, attempt.request_id = leg.status, leg.request_id
-            attempt.ms = milliseconds(time.monotonic() - started) or 0.0
+            attempt.ms = milliseconds(time.monotonic() - started)
 
     def _commit(self, headers: Headers, is_events: bool) -> None:
         if self.output.is_open:

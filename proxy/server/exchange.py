@@ -44,7 +44,7 @@ class Exchange:
 
     def release(self) -> None:
         """Let go of whatever `serve` holds."""
-        self.in_flight.resize(0)
+        self.in_flight.release()
 
     def fail(self, error: ApiError) -> None:
         """Tell the client, as well as the state of the response allows."""
@@ -127,7 +127,7 @@ class Exchange:
             connection.abort(UpstreamError("timeout", f"sent nothing for {settings.upstream_timeout_seconds:g} s"))
 
     def invite_body(self) -> None:
-        if "expect" in self.request.headers and self.reply.is_chunked and (transport := self.reply.transport):
+        if self.caller.expects and self.reply.is_chunked and (transport := self.reply.transport):
             transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def read_chunk(self) -> bytes:
@@ -141,16 +141,18 @@ class Exchange:
             self.is_uploading = False
 
     async def read_body(self) -> bytes:
-        request = self.request
-        self._check_size(request.content_length or 0, reserve=False)
-        encoding = request.headers.get("content-encoding", "identity").strip().lower()
-        if encoding != "identity" and encoding.encode(errors="replace") not in ENCODINGS:
-            raise ApiError(415, f"Content-Encoding {encoding[:20]!r} is not supported. Use gzip, or none.")
-        inflater = None if encoding == "identity" else Inflater()
+        content = self.request.content
+        self._check_size(self.caller.length, reserve=False)
+        encoding = self.caller.encoding
+        if encoding != b"identity" and encoding not in ENCODINGS:
+            raise ApiError(
+                415, f"Content-Encoding {encoding[:20].decode('latin-1')} is not supported. Use gzip, or none."
+            )
+        inflater = None if encoding == b"identity" else Inflater()
         self.invite_body()
         chunks: list[bytes] = []
         try:
-            while not request.content.at_eof():
+            while not content.at_eof():
                 chunk = await self.read_chunk()
                 for piece in inflater.feed(chunk) if inflater else (chunk,):
                     self._check_size(self.in_flight.size + len(piece), reserve=True)
@@ -162,14 +164,13 @@ class Exchange:
             self.body_read_at = time.monotonic()
             return b"".join(chunks)
         except zlib.error:
-            raise ApiError(400, f"The request body is not valid {encoding}.") from None
+            raise ApiError(400, f"The request body is not valid {encoding.decode()}.") from None
         finally:
             chunks.clear()
 
     def _check_size(self, size: int, *, reserve: bool) -> None:
-        limit = min(self.table.server.max_body_mb, self.table.server.max_inflight_mb)
-        if size > limit * MB:
-            raise ApiError(413, f"The request body is over the limit of {limit} MB.")
+        if size > self.table.largest_body:
+            raise ApiError(413, f"The request body is over the limit of {self.table.largest_body // MB} MB.")
         if not (self.in_flight.resize(size) if reserve else self.in_flight.fits(size)):
             raise ApiError(529, "Seamline holds too many request bytes. Try again shortly.")
 

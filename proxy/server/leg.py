@@ -162,7 +162,8 @@ class Leg:
             return Answer(read_error(body).status, JSON, body, "error-event", event)
         if not joiner.is_ended:
             return self._failure(broken or UpstreamError("cut", "ended its answer before it was complete"))
-        self._output.write(joiner.leftover(), flush=False)
+        if leftover := joiner.leftover():
+            self._output.write(leftover, flush=False)
         return None
 
     def _whole_answer(self) -> Answer | None:

@@ -1,6 +1,5 @@
 """Valid JSON that is not shaped like a Messages request. The upstream is the judge of it, unless that is unsafe."""
 
-from proxy.config.schema import MB
 from proxy.errors import ApiError
 from proxy.outline.read import MisfitError, read_model
 from proxy.routing.headers import body_headers
@@ -26,7 +25,7 @@ async def forward_misfit(
         raise ApiError(403, f'The key "{scope.name}" may not use the provider "{default.name}".')
     record.lane, record.provider = "native", default.name
     record.count("bodies", "identical")
-    limit = table.server.max_event_mb * MB
+    limit = table.largest_event
     joiner = Joiner(limit)
     joiner.begin_leg(default.name, UNCHECKED, may_pause=False)
     record.spends = joiner.spends

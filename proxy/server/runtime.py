@@ -48,7 +48,8 @@ class Runtime:
         folder, worker = (crew.folder, crew.worker) if crew else (None, 0)
         self.log = Log(config.server.log_format)
         self.metrics = Metrics(folder, worker)
-        self.recorder = Recorder(self.metrics, self.log, History(folder, worker))
+        # A scrape can flush only its own worker's batch, so with several the batches are shorter.
+        self.recorder = Recorder(self.metrics, self.log, History(folder, worker), 0.02 if crew else 0.2)
         self.pool = Pool(Dialer(source.environ))
         self.memory = Memory()
         self.outlines = OutlineCache(0)

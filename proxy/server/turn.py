@@ -7,6 +7,7 @@ from aiohttp import web
 
 from proxy.config.schema import MB
 from proxy.errors import ApiError, read_error
+from proxy.outline.cache import SMALLEST_BODY
 from proxy.outline.model import Outline
 from proxy.outline.read import MisfitError, read_request
 from proxy.policy.advisor import OUTSIDE_SCOPE
@@ -35,7 +36,7 @@ class Turn(Exchange):
         self, runtime: Runtime, table: RoutingTable, request: web.BaseRequest, reply: Reply, path: str
     ) -> None:
         super().__init__(runtime, table, request, reply, path)
-        self._output = Output(reply, table.server.max_body_mb * MB)
+        self._output = Output(reply, table.largest_body)
         self._kept = Lease(runtime.kept)
         self._dispatch: Dispatch | None = None
         self._body_size = 0
@@ -73,7 +74,8 @@ class Turn(Exchange):
         query = self.request.raw_path.partition("?")[2]
         path = f"{self.record.path}?{query}" if query else self.record.path
         try:
-            outline, lone_surrogates = await self._outline(body)
+            is_small = len(body) < SMALLEST_BODY
+            outline, lone_surrogates = read_request(body) if is_small else await self._outline(body)
         except MisfitError as misfit:
             return await forward_misfit(self, body, path, misfit, self._output)
         self.record.model = outline.envelope.model
@@ -86,8 +88,6 @@ class Turn(Exchange):
     async def _outline(self, body: bytes) -> tuple[Outline, int]:
         cache, caller = self.runtime.outlines, self.caller
         key = cache.key((hash(tuple(caller.credentials)), hash(caller.session), hash(caller.agent)), body)
-        if key is None:
-            return read_request(body)
         if len(body) < _LARGE_BODY:
             outline, lone_surrogates = read_request(body, cache.get(key))
         else:
@@ -108,11 +108,11 @@ class Turn(Exchange):
         assert dispatch is not None
         self.record.first_byte = time.monotonic() - self.record.started
         if not dispatch.joiner.may_pause and not dispatch.plan.watch.intercepts:
-            self._kept.resize(0)
+            self._kept.release()
             dispatch.release_request()
         elif not self._kept.resize(self._body_size):
             return  # the proxy's Advisor cannot do without the body, so it goes on counting as in flight
-        self.in_flight.resize(0)
+        self.in_flight.release()
 
     def tick(self, now: float) -> None:
         super().tick(now)
@@ -140,7 +140,7 @@ class Turn(Exchange):
             self._output.kept = None
             if self.connection is not None:
                 self.connection.copy = None
-            self._kept.resize(0)
+            self._kept.release()
             dispatch.release_request()
 
     def _finish(self, answer: Answer | None) -> None:
@@ -173,7 +173,7 @@ class Turn(Exchange):
 
     def release(self) -> None:
         super().release()
-        self._kept.resize(0)
+        self._kept.release()
         dispatch, self._dispatch = self._dispatch, None
         if dispatch is not None:
             if self._output.is_open:

@@ -67,15 +67,16 @@ class Joiner:
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
         blocks, out = self.blocks, []
-        start = 0
-        while start < len(events) and self.error is None:
+        start, size = 0, len(events)
+        while start < size and self.error is None:
             if blocks.is_plain and not self.is_held and (quiet := _QUIET_RUN.match(events, start)):
                 out.append(quiet[0])
                 start = quiet.end()
-            else:
-                raw, data = next_event(events, start)
-                out.append(self._on_event(raw, data))
-                start += len(raw)
+                if start == size:
+                    break
+            raw, data = next_event(events, start)
+            out.append(self._on_event(raw, data))
+            start += len(raw)
         return b"".join(out)
 
     def leftover(self) -> bytes:
@@ -94,6 +95,8 @@ class Joiner:
     def _on_event(self, raw: bytes, data: bytes) -> bytes:
         if self.is_ended:
             return b"" if self.is_held else raw
+        if raw == MESSAGE_STOP:
+            return self._on_message_stop(raw)
         event = read_object(data) or {}
         kind = event.get("type")
         if kind in ("content_block_delta", "content_block_stop"):

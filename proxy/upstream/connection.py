@@ -11,11 +11,10 @@ from proxy.wire.splice import Buffer
 Headers = list[tuple[bytes, bytes]]  # names in lower case
 
 _LONGEST_HEAD = 256 * 1024
-_DELTA_START = b"event: content_block_delta\ndata: "
 _CHUNK_END = b"\n\n\r\n"
-# By the length of a read: how it must start if it is one chunk that holds a delta. Longer reads are parsed.
-_DELTA_CHUNK_STARTS = {
-    len(b"%x" % size) + size + 4: b"%x\r\n%b" % (size, _DELTA_START) for size in range(len(_DELTA_START) + 2, 1024)
+# How a chunk that holds one delta begins, and how long the whole chunk then is. Longer ones go to the parser.
+_DELTA_CHUNK_LENGTHS = {
+    b"%x\r\nevent: content_block_delta" % size: len(b"%x" % size) + size + 4 for size in range(1024)
 }
 
 
@@ -102,9 +101,8 @@ class Connection(asyncio.Protocol):
         shortcut = self.shortcut
         if shortcut is not None:
             # Sending such a read on with its framing skips both parsers.
-            size = len(data)
-            start = _DELTA_CHUNK_STARTS.get(size)
-            if start and data.startswith(start) and data.find(10, len(start)) == size - 4 and data.endswith(_CHUNK_END):
+            start, _, rest = data.partition(b"\ndata: ")
+            if _DELTA_CHUNK_LENGTHS.get(start) == len(data) and rest.partition(b"\n")[2] == b"\n\r\n":
                 self.relayed = True
                 shortcut(data)
                 if self.copy is not None:

@@ -11,6 +11,7 @@ from proxy.wire.splice import Buffer
 
 _MOST_IDLE = 512
 _IDLE_SECONDS = 30.0
+_JOINED_WRITE = 32 * 1024  # uvloop writes one buffer at once, and queues several
 _ONE_WRITE = 1024 * 1024
 # Larger bodies go in slices, or TLS would hold a second, encrypted copy of all of one.
 _SLICE = 256 * 1024
@@ -37,6 +38,7 @@ class Pool:
         """
         # An upload cannot be sent twice, so it takes no chance on a connection that may be stale.
         connection = self._take_idle(origin) if upload is None else None
+        size = sum(map(len, request))
         while True:
             is_fresh = connection is None
             connection = connection or await self._dialer.connect(origin, connect_timeout)
@@ -44,7 +46,9 @@ class Pool:
                 done = connection.begin(listener, head_only=head_only)
                 if connection.transport.is_closing():
                     connection.abort(UpstreamError("connect", "hung up without answering"))
-                elif upload is None and sum(map(len, request)) <= _ONE_WRITE:
+                elif upload is None and size <= _JOINED_WRITE:
+                    connection.transport.write(b"".join(request))
+                elif upload is None and size <= _ONE_WRITE:
                     connection.transport.writelines(request)
                 else:
                     await _send_slowly(connection, request, upload)
