@@ -1,6 +1,7 @@
 """What every proxied request has in common: admission, its body, timeouts, and the recording of its outcome."""
 
 import asyncio
+import io
 import time
 import zlib
 
@@ -150,23 +151,24 @@ class Exchange:
             )
         inflater = None if encoding == b"identity" else Inflater()
         self.invite_body()
-        chunks: list[bytes] = []
+        # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
+        body = io.BytesIO()
         try:
             while not content.at_eof():
                 chunk = await self.read_chunk()
                 for piece in inflater.feed(chunk) if inflater else (chunk,):
                     self._check_size(self.in_flight.size + len(piece), reserve=True)
-                    chunks.append(piece)
+                    body.write(piece)
                     if inflater:
                         await asyncio.sleep(0)  # one read can expand a thousandfold
             if inflater and not inflater.is_complete:
                 raise zlib.error
             self.body_read_at = time.monotonic()
-            return b"".join(chunks)
+            return body.getvalue()
         except zlib.error:
             raise ApiError(400, f"The request body is not valid {encoding.decode()}.") from None
         finally:
-            chunks.clear()
+            body.close()
 
     def _check_size(self, size: int, *, reserve: bool) -> None:
         if size > self.table.largest_body:
