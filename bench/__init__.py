@@ -1,0 +1,1 @@
+"""The load generator and its reports. docs/bench.md says how to use it."""

@@ -1,0 +1,124 @@
+"""The upstream that the bench's proxies talk to. It reads only the order in a request, so it costs little.
+
+Run as `python -m bench.upstream PORT [CERTIFICATE]`.
+"""
+
+import asyncio
+import json
+import random
+import ssl
+import sys
+from typing import Any, cast
+
+import httptools
+
+from bench.agents import MODEL, Order
+from proxy.server.process import BACKLOG, raise_descriptor_limit, run_loop
+
+_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_BUSY = b'{"type":"error","error":{"type":"overloaded_error","message":"Overloaded"}}'
+_FAULTS = ("529", "reset", "stall", "torn", "error")
+_SHARE_OF_FAULTS = 0.15
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields}, separators=(',', ':'))}\n\n".encode()
+
+
+def _chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _messages_stream(text: str) -> tuple[bytes, bytes, bytes]:
+    usage = {"input_tokens": 12, "cache_read_input_tokens": 90_000, "output_tokens": 1}
+    message = {"id": "msg_bench", "type": "message", "role": "assistant", "model": MODEL, "content": [], "usage": usage}
+    return (
+        _event("message_start", message=message)
+        + _event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+        _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text}),
+        _event("content_block_stop", index=0)
+        + _event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 200})
+        + _event("message_stop"),
+    )
+
+
+def _chat_stream(text: str) -> tuple[bytes, bytes, bytes]:
+    def data(delta: dict[str, str], finish: str | None = None) -> bytes:
+        head = {"id": "chatcmpl-bench", "object": "chat.completion.chunk", "created": 1, "model": "gpt"}
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+        return f"data: {json.dumps({**head, 'choices': [choice]}, separators=(',', ':'))}\n\n".encode()
+
+    return data({"role": "assistant"}), data({"content": text}), data({}, "stop") + b"data: [DONE]\n\n"
+
+
+class _Upstream(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpRequestParser(self)
+        self._is_paused = False
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+
+    def on_url(self, url: bytes) -> None:
+        self._format = _chat_stream if b"/chat/" in url else _messages_stream
+
+    def on_message_complete(self) -> None:
+        order = Order.found_in(b"".join(self._pieces))
+        self._pieces.clear()
+        padding = " " * 200_000 if order.mode == "bulky" else ""
+        opening, delta, closing = map(_chunk, self._format(f" {order.nonce}{padding}"))
+        steps = [_HEAD + opening, *[delta] * order.events, closing + b"0\r\n\r\n"]
+        ending = "whole"
+        if order.mode == "endless":
+            steps, ending = [steps[0], *[_chunk(b"data: " + b"x" * 1_000_000)] * 2000], "reset"
+        elif order.mode == "faulty" and random.random() < _SHARE_OF_FAULTS:
+            steps, ending = _spoil(steps, delta)
+        if order.gap_ms or order.mode != "sound":
+            self._play(steps[::-1], order.gap_ms / 1000, ending)
+        else:
+            self._transport.write(b"".join(steps))
+
+    def _play(self, steps: list[bytes], gap: float, ending: str) -> None:
+        if self._transport.is_closing():
+            return
+        if steps and not self._is_paused:
+            self._transport.write(steps.pop())
+        if steps:
+            asyncio.get_running_loop().call_later(gap, self._play, steps, gap, ending)
+        elif ending == "reset":
+            self._transport.abort()
+
+
+def _spoil(steps: list[bytes], delta: bytes) -> tuple[list[bytes], str]:
+    fault = random.choice(_FAULTS)
+    if fault == "529":
+        return [b"HTTP/1.1 529 Busy\r\nretry-after: 0\r\ncontent-length: %d\r\n\r\n%b" % (len(_BUSY), _BUSY)], "whole"
+    steps = steps[: random.choice((0, random.randrange(1, len(steps))))]
+    if fault == "error":
+        return [*(steps or [_HEAD]), _chunk(b"event: error\ndata: %b\n\n" % _BUSY) + b"0\r\n\r\n"], "whole"
+    if fault == "torn":
+        return [*(steps or [_HEAD]), delta[: len(delta) // 2]], "reset"
+    return steps, fault
+
+
+async def _serve(port: int, certificate: str | None) -> None:
+    tls = None
+    if certificate:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(certificate)
+    await asyncio.get_running_loop().create_server(_Upstream, "127.0.0.1", port, ssl=tls, backlog=BACKLOG)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    raise_descriptor_limit()
+    run_loop(_serve(int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None))
