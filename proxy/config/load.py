@@ -16,6 +16,8 @@ from proxy.config.urls import is_loopback, parse_url
 from proxy.wire.text import decode_file
 
 BUILT_IN_PROVIDER = "anthropic"
+# Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
+_FLAG_PROVIDER = "upstream"
 _VARIABLE = re.compile(r"\$\{([^}]*)\}?")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _SHAPE = msgspec.inspect.type_info(Config)
@@ -130,15 +132,14 @@ def _with_default_provider(config: Config, upstream: str | None, first_party: bo
         name = BUILT_IN_PROVIDER
     if name == BUILT_IN_PROVIDER:
         providers.setdefault(name, Provider(ANTHROPIC_URL))
-    if name is not None and name not in providers:
+    if name is not None and name not in providers and not (upstream and name == _FLAG_PROVIDER):
         raise ConfigError(f'default_provider: no provider is named "{name}". {nearest(name, providers)}')
     if upstream is not None:
         try:
             parse_url(upstream)
         except ValueError as error:
             raise ConfigError(f"--upstream: {error}.") from None
-        # Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
-        name = name or "upstream"
+        name = name or _FLAG_PROVIDER
         base = providers.get(name) or Provider(upstream)
         providers[name] = replace(base, base_url=upstream, first_party=first_party or None)
     return replace(config, default_provider=name, providers=providers)

@@ -103,6 +103,13 @@ async def test_adding_and_deleting_providers_does_not_move_the_default(serve, up
     assert (await proxy.admin("GET", "providers/anthropic")).status == 404
 
 
+async def test_the_first_provider_can_be_added_behind_an_upstream_flag(spawn, upstream):
+    proxy = await spawn("--upstream", f"{upstream.url}/flag", config="# Nothing yet.")
+    assert (await proxy.admin("PUT", "providers/new", {"baseUrl": f"{upstream.url}/new"})).status == 201
+    await proxy.post(ask())
+    assert upstream.seen[0].provider == "flag"
+
+
 @pytest.mark.parametrize(
     "text", ['providers.a.base_url = "${UP}"\n', 'providers = {a = {base_url = "${UP}"}}\n', CONFIG]
 )
