@@ -110,12 +110,7 @@ class Worker:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()
             lags.append(max(now - due, 0))
-            for request in list(runtime.open):
-                try:
-                    request.tick(now)
-                except Exception as error:
-                    runtime.recorder.fault("other", error)
-                    request.interrupt(ApiError(500, "Seamline failed while serving this request."))
+            self._tick_requests(now)
             runtime.reload_if_changed()
             runtime.update_gauges()
             runtime.metrics.loop_lag.set(max(lags))
@@ -125,3 +120,11 @@ class Worker:
                 runtime.metrics.tasks.set(len(asyncio.all_tasks()))
             if runtime.crew is not None and os.getppid() != self._parent and not runtime.is_draining:
                 self.stop()
+
+    def _tick_requests(self, now: float) -> None:
+        for request in list(self.runtime.open):
+            try:
+                request.tick(now)
+            except Exception as error:
+                self.runtime.recorder.fault("other", error)
+                request.interrupt(ApiError(500, "Seamline failed while serving this request."))

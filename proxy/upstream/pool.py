@@ -60,7 +60,10 @@ class Pool:
                 self._release(origin, connection)
                 return
             if is_fresh or connection.has_answered or getattr(error, "cause", "") != "connect":
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error, done  # the traceback holds this frame, and the cycle would keep the leg's buffers
             connection = None
 
     def expire(self, now: float) -> None:
