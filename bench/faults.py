@@ -115,13 +115,15 @@ async def run_faults(agents: int, seconds: float, progress: Callable[[str], None
         await asyncio.sleep(1)
         rest = await _state(proxy)
         storm, resident = _Storm(proxy, seconds), []
-        running = asyncio.gather(storm.abuse(), *(storm.agent(seed, min(seconds / 4, 6)) for seed in range(agents)))
-        while not running.done():
-            if storm.is_on:
+
+        async def watch() -> None:
+            while storm.is_on:
                 resident.append(proxy.resident_bytes() / 1e6)
                 progress(f"{len(resident)} of {seconds:g} s: {storm.outcomes.total()} turns, {resident[-1]:.0f} MB")
-            await asyncio.wait([running], timeout=1)
-        await running
+                await asyncio.sleep(1)
+
+        ramp = min(seconds / 4, 6)
+        await asyncio.gather(watch(), storm.abuse(), *(storm.agent(seed, ramp) for seed in range(agents)))
         progress("waiting for idle connections to close")
         watched = ("descriptors", "tasks", "open_streams", "held_bytes")
         for _ in range(_SETTLE_SECONDS):
