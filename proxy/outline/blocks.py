@@ -56,7 +56,7 @@ class _WireMessage(Struct, gc=False):
 class _Part(Struct, gc=False):
     """One item of a result's content."""
 
-    type: str = ""
+    type: str
     text: Raw = _ABSENT
     tool_name: str = ""
     cache_control: Marker | None = None

@@ -131,11 +131,13 @@ def edit_array(source: bytes, new_items: Sequence[bytes]) -> bytes:
     spans = item_spans(source, 0, decode_items(source))
     if not spans or not new_items:
         return b"[%b]" % b",".join(new_items)
-    numbers = {source[start:end]: number for number, (start, end) in enumerate(spans)}
+    numbers: dict[bytes, list[int]] = {}  # last first, so that equal items take their places in order
+    for place, (start, end) in reversed(list(enumerate(spans))):
+        numbers.setdefault(source[start:end], []).append(place)
     pieces = [source[: spans[0][0]]]
     previous: int | None = None
     for position, item in enumerate(new_items):
-        number = numbers.get(item)
+        number = numbers[item].pop() if numbers.get(item) else None
         if position:
             gap = number or (previous + 1 if previous is not None and previous + 1 < len(spans) else 0)
             pieces.append(source[spans[gap - 1][1] : spans[gap][0]] if gap else b",")

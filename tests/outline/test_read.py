@@ -43,6 +43,7 @@ def test_invalid_json_is_refused_with_its_cause(body, cause):
         b"[]",
         b'{"messages":[]}',
         b'{"model":"m","messages":[{"role":"user","content":[1]}]}',
+        b'{"model":"m","messages":[{"role":"user","content":[{"type":"tool_result","content":[{}]}]}]}',
         b'{"model":"m","messages":[],"tools":{}}',
         b'{"model":"a","messages":[],"mod\\u0065l":"b"}',
         b'{"model":"m","messages":[{"role":"user","content":"a"},1],"messages":[{"role":"user","content":"a"}]}',

@@ -36,6 +36,7 @@ def test_an_object_edit_touches_only_its_member(source, changes, expected):
 def test_array_items_keep_their_spacing():
     assert edit_array(b"[ 1 ,\n2,  3 ]", [b"1", b"9", b"3"]) == b"[ 1 ,\n9,  3 ]"
     assert edit_array(b"[ 1 ,\n2,  3 ]", [b"2", b"3"]) == b"[ 2,  3 ]"
+    assert edit_array(b"[0,1 ,2,  1]", [b"0", b"1", b"2", b"1"]) == b"[0,1 ,2,  1]"
 
 
 @given(st.dictionaries(keys, values), st.dictionaries(keys, st.none() | st.integers(1, 9)), st.integers(0, 99))

@@ -1,0 +1,134 @@
+"""Coverage-guided fuzzing, outside CI. Needs `pip install atheris`.
+
+    python -m tests.fuzz TARGET -max_total_time=120
+
+A finding is saved as `crash-*`, and belongs in the tests once it is fixed.
+"""
+
+import contextlib
+import json
+import random
+import re
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
+    from proxy.errors import ApiError
+    from proxy.outline.read import MisfitError, read_request
+    from proxy.stream.joiner import Joiner
+    from proxy.stream.message import assemble
+    from proxy.stream.pairing import Watch
+    from proxy.translate.formats import FORMATS
+    from proxy.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
+    from tests.support.blocks import advises, asks, thought, tool_use
+    from tests.support.events import chat_stream, openai_stream, stream
+    from tests.support.mending import plan, table_for
+    from tests.support.transcripts import damaged_turns, odd_json
+
+GATEWAY = table_for('[providers.gateway]\nbase_url = "http://127.0.0.1:1"\ntool_search = "expand"')
+REQUESTS = [odd_json(damaged_turns(rng)[-1], rng) for rng in map(random.Random, range(60))]
+STREAMS = [
+    b"".join(stream(*blocks)).replace(b"\n", newline)
+    for blocks in ([thought(), "a b", asks(), advises(), tool_use()], [advises(), "a"], [asks(), "a"])
+    for newline in (b"\n", b"\r\n")
+]
+VALUES = [b"null", b"true", b"-1", b"1e999", b'""', b'" "', rb'"\ud83d"', b"[]", b"[1]", b"[{}]", b"{}"]
+CALL = {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}}
+THOUGHT = {"reasoning": "a", "reasoning_details": [{"type": "t", "text": "a"}]}
+ITEMS = [{"type": "reasoning", "summary": [{"text": "a"}], "encrypted_content": "a"}, {"type": "function_call"}]
+ANSWERS = [
+    b"".join(chat_stream(THOUGHT, {"content": "b"}, {"tool_calls": [CALL]})),
+    b"".join(openai_stream(*({"type": "response.output_item.done", "item": item} for item in ITEMS))),
+    b"".join(openai_stream({"type": "response.completed", "response": {"usage": {"input_tokens": 1}}})),
+]
+
+
+def splicer(data):
+    """An edit to the bytes equals the same edit to the value."""
+    try:
+        value = json.loads(data.decode())
+        (fields if isinstance(value, dict) else decode_items)(data)
+    except (ValueError, RecursionError):
+        return
+    if isinstance(value, list):
+        assert edit_array(data, items(data)) == data or not value
+        assert json.loads(edit_array(data, items(data)[::-2])) == value[::-2]
+    else:
+        changes = dict(zip([*value][:2], [None, b"1"], strict=False)) | {"new": b"1"}
+        expected = {key: item for key, item in value.items() if key not in changes}
+        assert json.loads(edit_object(data, **changes)) == expected | {k: 1 for k, v in changes.items() if v}
+
+
+def request(data):
+    """No stage faults, the result is JSON, and a second mend changes nothing."""
+    try:
+        read_request(data)
+    except (ApiError, MisfitError):
+        return
+    json.loads(plan(data, GATEWAY)[1])
+    once = plan(data)[1]
+    json.loads(once)
+    assert plan(once)[1] is once
+
+
+def events(data):
+    """What the client gets does not depend on how the stream was cut into reads."""
+
+    def relay(reads):
+        joiner = Joiner(1 << 20)
+        joiner.begin_leg("provider", Watch(checks=True, has_advisor=True), may_pause=False)
+        return b"".join(map(joiner.feed, reads))
+
+    whole = relay([data])
+    # A surplus blank line waits for the next event, and so shares its fate.
+    assert re.split(rb"\n(?:\r?\n)+", relay(cut(data)).strip()) == re.split(rb"\n(?:\r?\n)+", whole.strip())
+    assemble(whole)
+
+
+def answers(data):
+    """Whatever an OpenAI-style provider sends becomes whole events of JSON."""
+    for chosen in FORMATS.values():
+        translator = chosen.translator("provider", "model", {}, 1 << 20)
+        out = b"".join(map(translator.feed, cut(data))) + translator.end()
+        for event in out.split(b"\n\n")[:-1]:
+            json.loads(event.partition(b"\ndata: ")[2])
+
+
+def cut(data):
+    rng = random.Random(data)
+    points = sorted(rng.randint(0, len(data)) for _ in range(12))
+    return [data[start:end] for start, end in pairwise([0, *points, len(data)])]
+
+
+def mutate(data, most, seed):
+    """Random bytes seldom stay JSON, so half of the time one value is swapped for another."""
+    rng = random.Random(seed)
+    starts = [found.end() for found in re.finditer(rb'"\s*:\s*\[?', data)]
+    with contextlib.suppress(ValueError, IndexError):
+        if rng.random() < 0.5:
+            start, other = rng.choice(starts), rng.choice(starts)
+            value = rng.choice([data[other : value_end(data, other)], rng.choice(VALUES)])
+            return (data[:start] + value + data[value_end(data, start) :])[:most]
+    return atheris.Mutate(data, most)
+
+
+TARGETS = {
+    "splicer": (splicer, [rb'{ "a" : [1, "]\\"], "\u0062": {"c": -1e2} }', b'[ {"a":1} , "x",null ]']),
+    "request": (request, REQUESTS),
+    "events": (events, STREAMS),
+    "answers": (answers, ANSWERS),
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
+        sys.exit(f"Name a target: {', '.join(TARGETS)}.")
+    target, seeds = TARGETS[sys.argv.pop(1)]
+    corpus = tempfile.mkdtemp(prefix="seamline-fuzz-")
+    for number, seed in enumerate(seeds):
+        Path(corpus, str(number)).write_bytes(seed)
+    atheris.Setup([*sys.argv, corpus], target, custom_mutator=mutate)
+    atheris.Fuzz()
