@@ -35,7 +35,8 @@ class OutlineCache:
     def put(self, key: Hashable, outline: Outline, now: float) -> None:
         if replaced := self._entries.pop(key, None):
             self.size -= replaced[1]
-        weight = len(outline.body) + _MESSAGE_BYTES * len(outline.messages)
+        injection = outline.envelope.injection
+        weight = len(outline.body) + _MESSAGE_BYTES * len(outline.messages) + (len(injection[1]) if injection else 0)
         while self.size + weight > self.capacity:
             if weight > self.capacity or not self._evict_older_than(now - _PROTECTED_SECONDS):
                 return

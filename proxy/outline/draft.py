@@ -105,6 +105,11 @@ class Draft:
         if not raws and self.member("tool_choice"):
             self.set_member("tool_choice", None)
 
+    def reuse_tools(self, raw: bytes, tools: tuple[Tool, ...]) -> None:
+        """Take the `tools` member, and its facts, from an earlier draft."""
+        self._changes, self.tools = {**self._changes, "tools": raw}, tools
+        self._survey_preamble()
+
     def declared_tools(self) -> list[Tool]:
         """`tools` and the inline definitions."""
         return [*self.tools, *(block.definition for _, block in self.find(m.DEFINITION) if block.definition)]

@@ -97,6 +97,7 @@ class Envelope(Struct):
     user_id: str
     fallback_models: tuple[str | None, ...]  # `None` for one that the request leaves to the API
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
+    injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
 
 
 class Outline(Struct):

@@ -26,11 +26,17 @@ def inject(draft: Draft, settings: Server) -> bool:
     """It depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
     if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & (m.DEFERRED | m.SEARCH):
         return False
-    core, forced = _folded(settings.tool_search_core), draft.envelope.forced_tool
+    envelope = draft.envelope
+    is_as_sent = draft.tools is envelope.tools
+    # Turns share their envelope, and editing 25 tools afresh is half of the time it takes to plan one.
+    if is_as_sent and envelope.injection is not None and envelope.injection[0] == settings.tool_search_core:
+        draft.reuse_tools(*envelope.injection[1:])
+        return True
+    core, forced = _folded(settings.tool_search_core), envelope.forced_tool
     defers = [
         tool.type == "custom" and tool.name.casefold() not in core and tool.name != forced for tool in draft.tools
     ]
-    if draft.envelope.has_thread or not any(defers):
+    if envelope.has_thread or not any(defers):
         return False
     raws = []
     search_tool = _SEARCH_TOOL
@@ -40,6 +46,8 @@ def inject(draft: Draft, settings: Server) -> bool:
             raw = edit_object(raw, cache_control=None)
         raws.append(edit_object(raw, defer_loading=b"true") if defer else raw)
     draft.set_tools([*raws, search_tool])
+    if is_as_sent:
+        envelope.injection = settings.tool_search_core, draft.member("tools"), draft.tools
     return True
 
 

@@ -42,7 +42,7 @@ def edit_blocks(draft: Draft, edits: Edits, *, empty: Collection[int] = (), movi
                 disturbed = True
                 continue
             message = draft.rebuild(message, blocks or [STAND_IN])
-        if not message.is_setting:
+        if (disturbed or index in touched) and not message.is_setting:
             if disturbed and message.role == "system" and not may_precede_system(_last_turn(kept)):
                 kept.append(new_message("user", [STAND_IN]))
             disturbed = index in touched

@@ -32,17 +32,18 @@ class Pair:
 def server_pairs(messages: Sequence[Message]) -> list[Pair]:
     pairs: list[Pair] = []
     unanswered: dict[str, Pair] = {}
-    this_turn: list[Pair] = []
+    this_turn: dict[str, Pair] = {}  # those of them that were made in this turn
     previous: Message | None = None
+    halves = m.SERVER_CALL | m.SERVER_RESULT
     for index, message in enumerate(messages):
+        if not (this_turn or message.traits & halves):
+            continue
         if this_turn and _ends_turn(message, previous):
-            for waiting in this_turn:
-                waiting.interrupted |= waiting.result is None
+            for waiting in this_turn.values():
+                waiting.interrupted = True
             this_turn.clear()
         if message.blocks:
             previous = message
-        if not message.traits & (m.SERVER_CALL | m.SERVER_RESULT):
-            continue
         misplaced = message.role != "assistant"
         for number, block in enumerate(message.blocks):
             if block.traits & m.SERVER_CALL:
@@ -51,10 +52,10 @@ def server_pairs(messages: Sequence[Message]) -> list[Pair]:
                     continue
                 if superseded := unanswered.get(block.id):
                     superseded.interrupted = True
-                unanswered[block.id] = pairs[-1]
-                this_turn.append(pairs[-1])
+                unanswered[block.id] = this_turn[block.id] = pairs[-1]
             elif block.traits & m.SERVER_RESULT:
                 if not misplaced and (pair := unanswered.pop(block.id, None)):
+                    this_turn.pop(block.id, None)
                     pair.block, pair.result = block, (index, number)
                     pair.traits |= block.traits
                 else:

@@ -1,6 +1,11 @@
 import pytest
 
+from proxy.outline.advisor_shape import BETA
+from proxy.outline.read import read_request
+from proxy.policy.plan import Ask, plan_attempt
+from proxy.routing.table import UNLIMITED
 from tests.support.blocks import (
+    ADVISOR_TOOL,
     SEARCH_TOOL,
     WEB_TOOL,
     ask,
@@ -79,3 +84,16 @@ def test_expanding_sends_all_when_nothing_else_could_load_them():
 def test_expanding_applies_tool_changes():
     out = sent(ask(human("Go"), notice(defines(function("New")), change("removal", "Bash"))), EXPAND)
     assert out["tools"] == [function("New")] and out["messages"][1] == notice("Tool loaded: New", "Tool removed: Bash")
+
+
+def test_a_remembered_injection_equals_a_fresh_one_whatever_the_config():
+    body = dump(ask(tools=[*MANY, ADVISOR_TOOL, function("Mine")]))
+    outline, _ = read_request(body)
+    without_advisor = 'providers.a = {base_url = "http://127.0.0.1:1", tool_search = "inject"}'
+    sent_bodies = set()
+    for table in map(table_for, ("", "", 'server.tool_search_core = ["mine"]', without_advisor, "")):
+        target = table.resolve(outline.envelope.model).targets[0]
+        reused = plan_attempt(Ask(body, outline, 0, (BETA,), UNLIMITED, "native"), table, target)
+        assert b"".join(reused.body) == plan(body, table)[1] and reused.injected
+        sent_bodies.add(b"".join(reused.body))
+    assert len(sent_bodies) == 3
