@@ -6,12 +6,12 @@ import os
 import ssl
 from collections.abc import Mapping
 from functools import cached_property
-from typing import cast
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from proxy.config.problems import ConfigError
 from proxy.config.urls import BaseUrl, Origin, parse_url
 from proxy.upstream.connection import Connection, Headers, UpstreamError
+from proxy.upstream.tls import Tls
 
 
 class Dialer:
@@ -31,6 +31,7 @@ class Dialer:
     def _tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self._ca_file)
         context.set_alpn_protocols(["http/1.1"])
+        context.options |= ssl.OP_NO_RENEGOTIATION  # so that a write never has to wait for a read
         return context
 
     async def connect(self, origin: Origin, timeout: float) -> Connection:
@@ -48,9 +49,17 @@ class Dialer:
             raise UpstreamError("connect", f"could not be reached: {reason}") from None
 
     async def _open(self, origin: Origin) -> Connection:
-        loop = asyncio.get_running_loop()
-        tls = self._tls if origin.tls else None
-        return (await loop.create_connection(Connection, origin.host, origin.port, ssl=tls))[1]
+        _, plain = await asyncio.get_running_loop().create_connection(Connection, origin.host, origin.port)
+        return await self._secure(plain, origin) if origin.tls else plain
+
+    async def _secure(self, carrier: Connection, origin: Origin) -> Connection:
+        connection = Connection()
+        try:
+            await Tls(carrier.transport, connection, self._tls, origin.host).start()
+        except BaseException:
+            carrier.abort()
+            raise
+        return connection
 
     async def _tunnel(self, proxy: BaseUrl, origin: Origin) -> Connection:
         lines = [f"CONNECT {origin.address} HTTP/1.1", f"host: {origin.address}"]
@@ -65,14 +74,10 @@ class Dialer:
                 raise UpstreamError(
                     "connect", f"could not be reached: HTTPS_PROXY answered {answer.status or 'nothing'}"
                 )
-            connection = Connection()
-            loop = asyncio.get_running_loop()
-            secured = await loop.start_tls(hop.transport, connection, self._tls, server_hostname=origin.host)
         except BaseException:
             hop.abort()
             raise
-        connection.connection_made(cast(asyncio.Transport, secured))
-        return connection
+        return await self._secure(hop, origin)
 
 
 class _TunnelAnswer:

@@ -18,17 +18,22 @@ STREAMED = ask(stream=True)
 
 
 @pytest.fixture
-async def secure(stack, tmp_path):
+def context(tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("localhost").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    return context
+
+
+@pytest.fixture
+async def secure(stack, context, tmp_path):
     upstream = await stack.enter_async_context(ScriptedUpstream().serving(context))
     upstream.trusted = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
     return upstream
 
 
-@pytest.fixture
-async def tunnel(stack):
+@pytest.fixture(params=["http", "https"])
+async def tunnel(stack, context, request):
     """A CONNECT proxy that reaches loopback only; gives its URL and the requests it has had."""
     heads = []
 
@@ -49,12 +54,14 @@ async def tunnel(stack):
         writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
         await asyncio.gather(pipe(reader, far[1]), pipe(far[0], writer), return_exceptions=True)
 
-    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    server = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=context if request.param == "https" else None)
     stack.callback(server.close)
-    return f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
+    return f"{request.param}://localhost:{server.sockets[0].getsockname()[1]}", heads
 
 
-async def test_tls_is_verified_against_the_given_authority(serve, secure):
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+async def test_tls_is_verified_against_the_given_authority(serve, secure, context, version):
+    context.maximum_version = version
     proxy = await serve(secure, environ=secure.trusted)
     large = ask(human("x" * 3_000_000), stream=True)
     for request in STREAMED, large:
@@ -71,9 +78,73 @@ async def test_an_unknown_authority_or_a_wrong_name_is_refused(serve, secure):
     assert not secure.seen
 
 
+@pytest.mark.parametrize("ending", [LAST_CHUNK, HANG_UP])
+async def test_tls_carries_small_and_large_events_to_a_slow_client(serve, secure, ending):
+    proxy, events = await serve(secure, environ=secure.trusted), stream("a b " + "x" * 1_000_000)
+    events[5:6] *= 20
+    head, frame = (
+        (STREAM_HEAD, chunk) if ending is LAST_CHUNK else (STREAM_HEAD.partition(b"transfer")[0] + b"\r\n", bytes)
+    )
+    secure.will([head, *map(frame, events), ending])
+    reader, writer = await proxy.raw(raw_request(dump(STREAMED), b"1.0"))
+    await eventually(lambda: any(turn.connection and turn.connection.is_paused for turn in proxy.runtime.open))
+    assert (await reader.read()).partition(b"\r\n\r\n")[2] == b"".join(events)
+    writer.close()
+
+
+@pytest.mark.parametrize("fate", ["whole", "cut", "spoiled"])
+async def test_tls_records_that_arrive_in_pieces(serve, secure, stack, fate):
+    events, go_on = stream("one two"), asyncio.Event()
+
+    async def pipe(reader, writer, is_answer=False):
+        while data := await reader.read(97):
+            if is_answer and go_on.is_set() and fate != "whole":
+                writer.write(data[:20] if fate == "cut" else bytes(data[:5]) + b"x" * 20_000)
+                break
+            writer.write(data)
+            await asyncio.sleep(0.001)
+        writer.close()
+
+    async def relay(reader, writer):
+        far = await asyncio.open_connection("127.0.0.1", secure.port)
+        await asyncio.gather(pipe(reader, far[1]), pipe(far[0], writer, True), return_exceptions=True)
+
+    server = await asyncio.start_server(relay, "127.0.0.1", 0)
+    stack.callback(server.close)
+    secure.url = f"https://localhost:{server.sockets[0].getsockname()[1]}"
+    secure.will([STREAM_HEAD, *map(chunk, events[:4]), go_on, *map(chunk, events[4:]), LAST_CHUNK])
+    async with (await serve(secure, environ=secure.trusted)).open(STREAMED) as response:
+        assert await response.content.readexactly(len(b"".join(events[:4]))) == b"".join(events[:4])
+        go_on.set()
+        rest = await response.read()
+    assert rest == b"".join(events[4:]) if fate == "whole" else [event["type"] for event in parse(rest)] == ["error"]
+
+
+@pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 400 Plain\r\n\r\n", None])
+async def test_a_handshake_that_is_dropped_garbled_or_unanswered_is_a_502(serve, stack, answer):
+    async def no_tls(reader, writer):
+        await reader.read(-1 if answer is None else 1)
+        writer.write(answer or b"")
+        writer.close()
+
+    server = await asyncio.start_server(no_tls, "127.0.0.1", 0)
+    stack.callback(server.close)
+    config = f'providers.a.base_url = "https://127.0.0.1:{server.sockets[0].getsockname()[1]}"'
+    got = await (await serve(config=config, connect_timeout_seconds=0.3)).post(STREAMED)
+    assert got.status == 502 and "could not be reached" in got.error
+
+
+async def test_a_tls_connection_that_the_upstream_closed_is_replaced(serve, secure):
+    proxy = await serve(secure, environ=secure.trusted)
+    secure.will([*sse(stream("a")), HANG_UP], sse(stream("b")), [HANG_UP])
+    for _ in range(3):
+        assert (await proxy.post(STREAMED)).message
+    assert secure.connections == 3
+
+
 async def test_https_proxy_and_no_proxy(serve, secure, tunnel):
     address, heads = tunnel
-    environ = secure.trusted | {"HTTPS_PROXY": f"http://u:p@{address}"}
+    environ = secure.trusted | {"HTTPS_PROXY": address.replace("//", "//u:p@").removeprefix("http://")}
     bypassing = await serve(secure, environ=environ | {"NO_PROXY": "example.com,localhost"})
     assert (await bypassing.post(STREAMED)).message and not heads
     tunnelling = await serve(secure, environ=environ)
