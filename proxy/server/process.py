@@ -59,7 +59,7 @@ def tune_memory() -> None:
     # glibc would hand each body's buffers back to the kernel, and fault them in again for the next request.
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * MB)
+        mallopt(_M_MMAP_THRESHOLD, 2 * MB)
         mallopt(_M_TRIM_THRESHOLD, 16 * MB)
     # Keep what was loaded at start out of every collection, and collect seldom: requests leave few cycles.
     gc.collect()

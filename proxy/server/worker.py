@@ -74,7 +74,7 @@ class Worker:
             handler_cancellation=True,
             access_log=None,
             auto_decompress=False,  # `Exchange.read_body` inflates in steps that let other streams run
-            read_bufsize=1024 * 1024,
+            read_bufsize=256 * 1024,
             max_field_size=32 * 1024,
         )
         stack.push_async_callback(self._close_connections, server)
