@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 from rich.table import Table
 
 from bench.scenarios import Row
@@ -116,7 +117,8 @@ def _plot(name: str, rows: list[Row]) -> str:
         measured = [row for row in reversed(rows) if row["cpu_ms"]]
         if not measured:
             return ""
-        axes.bar_label(axes.barh([row["subject"] for row in measured], [row["cpu_ms"] for row in measured]), fmt="%.2f")
+        bars = axes.barh([row["subject"] for row in measured], [row["cpu_ms"] for row in measured])
+        axes.bar_label(bars, fmt="%.2f", padding=4)
         axes.set_xlabel(_COLUMNS["cpu_ms"])
     else:
         x, *ys = {
@@ -131,6 +133,10 @@ def _plot(name: str, rows: list[Row]) -> str:
                 axes.plot([row[x] for row in own], [row[y] for row in own], f"C{number}o{line}", label=label)
         axes.set(xlabel=_COLUMNS[x], ylabel="MB" if name == "memory" else "ms to first byte")
         axes.set(yscale="linear" if name == "memory" else "log", xscale="log" if name == "size" else "linear")
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter("{x:,g}")
+            if axis.get_scale() == "log":
+                axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         figure.legend(loc="outside right upper", fontsize="small", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     drawing = io.StringIO()
