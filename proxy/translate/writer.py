@@ -73,6 +73,10 @@ class Translator:
         self._held_back = 0
         self._is_started = self._is_finished = False
 
+    def on_payload(self, payload: bytes) -> None:
+        if event := read_object(payload):
+            self.on_event(event)
+
     def on_event(self, event: Json) -> None:
         raise NotImplementedError
 
@@ -89,8 +93,8 @@ class Translator:
                 break
             if payload == b"[DONE]":
                 self.on_end(terminated=True)
-            elif payload and (event := read_object(payload)):
-                self.on_event(event)
+            elif payload:
+                self.on_payload(payload)
         return self._take()
 
     def end(self) -> bytes:
