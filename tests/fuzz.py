@@ -31,6 +31,7 @@ with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
 
 GATEWAY = table_for('[providers.gateway]\nbase_url = "http://127.0.0.1:1"\ntool_search = "expand"')
 REQUESTS = [odd_json(damaged_turns(rng)[-1], rng) for rng in map(random.Random, range(60))]
+OUTLINES = [read_request(body)[0] for body in REQUESTS]
 STREAMS = [
     b"".join(stream(*blocks)).replace(b"\n", newline)
     for blocks in ([thought(), "a b", asks(), advises(), tool_use()], [advises(), "a"], [asks(), "a"])
@@ -64,15 +65,20 @@ def splicer(data):
 
 
 def request(data):
-    """No stage faults, the result is JSON, and a second mend changes nothing."""
-    try:
-        read_request(data)
-    except (ApiError, MisfitError):
+    """An earlier outline changes nothing, no stage faults, the result is JSON, and a second mend is none."""
+    fresh = outline(data)
+    assert all(outline(data, previous) == fresh for previous in OUTLINES)
+    if fresh is None:
         return
     json.loads(plan(data, GATEWAY)[1])
     once = plan(data)[1]
     json.loads(once)
     assert plan(once)[1] is once
+
+
+def outline(data, previous=None):
+    with contextlib.suppress(ApiError, MisfitError):
+        return read_request(data, previous)
 
 
 def events(data):

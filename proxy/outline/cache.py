@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 from proxy.outline.model import Outline
 
-SMALLEST_BODY = 16 * 1024  # below it, decoding costs less than keeping
+SMALLEST_BODY = 16 * 1024  # a smaller one's outline stays with its connection, which needs no key
 _SAMPLE_BYTES = 4096
 _MESSAGE_BYTES = 600  # what the facts about a typical message weigh
 # A full cache keeps entries this fresh and turns newcomers away. With more agents than room, plain LRU would evict

@@ -12,6 +12,7 @@ from proxy.outline.model import Envelope, Message, Outline
 from proxy.wire.splice import Member, decode_items, item_spans, scan_members, value_end
 from proxy.wire.text import check_utf8, replace_lone_surrogates
 
+_ARRAY_START = re.compile(rb"\[")
 _ARRAY_END = re.compile(rb"\s*+\]")
 _COMMA = re.compile(rb"\s*+,")
 
@@ -145,9 +146,9 @@ def _fallback_models(fallbacks: list[dict[str, Any]] | str) -> tuple[str | None,
 def _extend(previous: Outline, body: bytes) -> Outline | None:
     """The outline of a body that differs from the previous one only towards the end of `messages`, or `None`.
 
-    It equals what `_read_whole` gives. The bytes up to the end of some message are the same, so a parser is in the
-    same state there. The bytes from the array's `]` on are the same. If what lies between is a run of whole values,
-    the parser reaches that `]` in the same state too.
+    It equals what `_read_whole` gives. The bytes up to the array's `[`, or to the end of some message, are the same, so
+    a parser is in the same state there. The bytes from the array's `]` on are the same. If what lies between is a run
+    of whole values, the parser reaches that `]` in the same state too.
     """
     old = memoryview(previous.body)
     array = previous.members["messages"]
@@ -156,11 +157,11 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
     if close <= array.start or not body.endswith(old[array.end - 1 :]):
         return None
     messages = previous.messages[: _shared_messages(previous, body, close)]
-    if not messages:
+    if not messages and not body.startswith(old[: array.start + 1]):
         return None
-    cut = messages[-1].end
-    if comma := _COMMA.match(body, cut, close):
-        fresh = b"".join((b"[", memoryview(body)[comma.end() : close + 1]))
+    cut = messages[-1].end if messages else array.start
+    if lead := (_COMMA if messages else _ARRAY_START).match(body, cut, close):
+        fresh = b"".join((b"[", memoryview(body)[lead.end() : close + 1]))
         try:
             raws = decode_items(fresh)
         except ValueError:

@@ -7,6 +7,7 @@ from typing import Any, cast
 from aiohttp import web
 
 from proxy.errors import ApiError
+from proxy.outline.model import Outline
 from proxy.upstream.connection import Connection, Headers
 
 JSON: Headers = [(b"content-type", b"application/json")]
@@ -32,11 +33,12 @@ _WRITTEN = {keep_alive: cast(web.StreamResponse, _Written(keep_alive)) for keep_
 class ClientProtocol(web.RequestHandler):
     """Ties the upstream read to the client's pace, and to its presence."""
 
-    __slots__ = ("source",)
+    __slots__ = ("small_outline", "source")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.source: Connection | None = None
+        self.small_outline: Outline | None = None  # of its last small request
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -50,6 +52,7 @@ class ClientProtocol(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
+        self.small_outline = None
         if self.source is not None:
             self.source.shortcut = None
 

@@ -75,7 +75,7 @@ class Turn(Exchange):
         path = f"{self.record.path}?{query}" if query else self.record.path
         try:
             is_small = len(body) < SMALLEST_BODY
-            outline, lone_surrogates = read_request(body) if is_small else await self._outline(body)
+            outline, lone_surrogates = self._small_outline(body) if is_small else await self._outline(body)
         except MisfitError as misfit:
             return await forward_misfit(self, body, path, misfit, self._output)
         self.record.model = outline.envelope.model
@@ -84,6 +84,12 @@ class Turn(Exchange):
         ask = Ask(body, outline, lone_surrogates, self.caller.betas, self.scope, route.lane)
         self._dispatch = Dispatch(self, ask, self._output, path, may_pause=self._may_pause, on_commit=self._on_commit)
         return self._dispatch, route
+
+    def _small_outline(self, body: bytes) -> tuple[Outline, int]:
+        """Saves a small request up to a tenth of its CPU, when it repeats much of the one before."""
+        client = self.reply.protocol
+        client.small_outline, lone_surrogates = read_request(body, client.small_outline)
+        return client.small_outline, lone_surrogates
 
     async def _outline(self, body: bytes) -> tuple[Outline, int]:
         cache, caller = self.runtime.outlines, self.caller

@@ -14,7 +14,7 @@ from proxy.wire.text import read_object
 
 # A run of events that change nothing while the open block is plain: its deltas, its usual stop, and pings.
 _QUIET_RUN = re.compile(
-    rb"(?:event: ?(?:(?:content_block_delta|ping)\r?\ndata:[^\n]*+"
+    rb"(?:event: ?(?:(?:content_block_delta|ping)\r?\ndata:.*+"
     rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\r?\n)++'
 )
 

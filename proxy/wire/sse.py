@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
-_SIMPLE_EVENT = re.compile(rb"(?:event:[^\n]*+\n)?data: ?([^\n]*+)(?<!\r)\n\n")
+_SIMPLE_EVENT = re.compile(rb"(?:event:.*+\n)?data: ?(.*+)(?<!\r)\n\n")
 _DATA_LINE = re.compile(rb"^data: ?([^\r\n]*+)", re.MULTILINE)
 _NAME_LINE = re.compile(rb"^event: ?([^\r\n]*+)", re.MULTILINE)
 

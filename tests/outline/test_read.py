@@ -62,6 +62,18 @@ def test_the_next_turn_reuses_what_has_been_read():
     assert [new is old for new, old in zip(second.messages, first.messages, strict=False)] == [True] * 4 + [False]
 
 
+@pytest.mark.parametrize(
+    "messages", [b"[]", b"[ ]", b"[,]", b"[[]", b'[{"role":"user","content":"b"} ]', b'[],"x":[1]']
+)
+def test_other_messages_in_the_same_envelope(messages):
+    start, end = b'{"model":"m","messages":', b',"stream":true}'
+    for before in b"[]", b'[{"role":"user","content":"a"}]':
+        previous, _ = read_request(start + before + end)
+        for body in start + messages + end, start.replace(b'"m"', b'"n"') + messages + end:
+            assert outcome(body, previous) == outcome(body)
+    assert read_request(start + b'[{"role":"user","content":"c"}]' + end, previous)[0].envelope is previous.envelope
+
+
 @given(st.integers(0, 2**32).map(random.Random), st.sampled_from([None, 1]))
 def test_extending_an_outline_equals_reading_afresh(rng, indent):
     bodies = [json.dumps(request, indent=indent).encode() for request in damaged_turns(rng)]

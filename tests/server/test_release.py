@@ -9,7 +9,7 @@ import pytest
 from proxy.outline.model import Outline
 from proxy.server.output import Output
 from proxy.server.turn import Turn
-from tests.support.blocks import ADVISOR_TOOL, ask, asks, dump
+from tests.support.blocks import ADVISOR_TOOL, ask, asks, dump, human
 from tests.support.events import OVERLOADED, stream
 from tests.support.proxies import eventually, raw_request
 from tests.support.upstream import HANG_UP, STALL, refuses, sse, streams
@@ -22,12 +22,13 @@ providers.gone.base_url = "http://127.0.0.1:${GONE}"
 combos.pair.targets = ["gone/m", "a/m", "b/m"]
 """
 BEGUN = stream("a b")[:4]
-REQUEST = ask(stream=True, tools=[ADVISOR_TOOL]) | {"model": "pair"}
+REQUEST = ask(human("x" * 20_000), stream=True, tools=[ADVISOR_TOOL]) | {"model": "pair"}
 
 
 @pytest.fixture
 async def proxy(serve, upstream, unused_tcp_port):
     settings = {"upstream_timeout_seconds": 0.1, "client_timeout_seconds": 0.1, "max_event_mb": 1}
+    settings["outline_cache_mb"] = 0
     return await serve(upstream, config=CONFIG, environ={"GONE": str(unused_tcp_port)}, **settings)
 
 
