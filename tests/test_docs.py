@@ -1,0 +1,37 @@
+"""The manual names everything that users can set or see, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from proxy.config import schema
+from proxy.observe.metrics import Metrics
+from proxy.policy.advisor import DECISIONS
+from proxy.repairs.healing import CAUSES
+from proxy.repairs.rules import RULE_NAMES
+
+ROOT = Path(__file__).parents[1]
+SECTIONS = (schema.Server, schema.Provider, schema.Combo, schema.Key, schema.Advisor)
+
+
+def test_every_public_name_is_documented():
+    names = {
+        "configuration": [key for section in SECTIONS for key in section.__struct_fields__],
+        "repairs": [*RULE_NAMES, *CAUSES],
+        "advisor": DECISIONS,
+        "operations": [
+            *re.findall(r"# TYPE (\w+)", Metrics().render().decode()),
+            *re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yml").read_text()),
+        ],
+    }
+    for page, wanted in names.items():
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert wanted and [name for name in wanted if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
