@@ -21,10 +21,6 @@ class Pair:
     def is_pending(self) -> bool:
         return self.result is None and not self.interrupted
 
-    @property
-    def is_split(self) -> bool:
-        return self.call is not None and self.result is not None and self.interrupted
-
     def places(self) -> Iterator[Place]:
         return (place for place in (self.call, self.result) if place is not None)
 
