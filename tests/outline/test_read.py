@@ -28,7 +28,7 @@ def outcome(body, previous=None):
         (b'{"model":1,"messages":', "truncated"),
         (b'{"model":"m","messages":[],"x":"\xff"}', "UTF-8"),
         (b'{"model":"m","messages":[]}{}', "trailing"),
-        (b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested"),
+        (b'{"x":' + b"[" * 2_000_000 + b"]" * 2_000_000 + b"}", "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
