@@ -4,7 +4,7 @@ An edit makes new bytes for one message or member and reads its facts again, so 
 Lists are replaced, never changed in place: they are shared with the outline, and through it with other requests.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -69,9 +69,9 @@ class Draft:
         raws = items(content) if content.startswith(b"[") else [b'{"type":"text","text":%b}' % content]
         return [replace(block, raw=raw) for block, raw in zip(message.blocks, raws, strict=True)]
 
-    def open_places(self, places: Sequence[Place]) -> list[Block]:
+    def open_places(self, places: Collection[Place]) -> dict[Place, Block]:
         opened = {index: self.open(self.messages[index]) for index in {index for index, _ in places}}
-        return [opened[index][number] for index, number in places]
+        return {(index, number): opened[index][number] for index, number in places}
 
     def rebuild(self, message: Message, blocks: Sequence[Block]) -> Message:
         """The message with these opened blocks for content."""

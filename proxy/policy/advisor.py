@@ -133,7 +133,7 @@ def _strip_prefixes(draft: Draft, table: RoutingTable) -> None:
         draft.set_tools([stripped(tool, raw) for tool, raw in draft.open_tools()])
     places = [place for place, block in draft.find(m.DEFINITION) if block.traits & m.ADVISOR]
     edits = {}
-    for place, block in zip(places, draft.open_places(places), strict=True):
+    for place, block in draft.open_places(places).items():
         change = field(block.raw, "tool")
         definition = stripped(block.definition, field(change, "definition"))
         edits[place] = [edit_block(block, tool=edit_object(change, definition=definition))]
@@ -144,7 +144,7 @@ def _keep_documented(draft: Draft) -> bool:
     """A pair may have come from another provider, whose additions this one could refuse."""
     removed = draft.traits & m.UNKNOWN_VARIANT and remove_pairs(draft, lambda pair: pair.traits & m.UNKNOWN_VARIANT)
     places = [place for place, block in draft.find(m.PADDED) if not block.traits & m.MALFORMED]
-    edits = {place: [_trimmed(block)] for place, block in zip(places, draft.open_places(places), strict=True)}
+    edits = {place: [_trimmed(block)] for place, block in draft.open_places(places).items()}
     edit_blocks(draft, edits)
     return bool(removed or edits)
 

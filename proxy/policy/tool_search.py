@@ -7,7 +7,7 @@ from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.blocks import read_tool
 from proxy.outline.draft import Draft, edit_block, marker_of, text_block, with_marker_of
-from proxy.outline.model import Block, Place, Tool
+from proxy.outline.model import Block, Tool
 from proxy.repairs.references import referenced_name
 from proxy.repairs.removal import edit_blocks, without_tools
 from proxy.wire.splice import edit_array, edit_object, encode, field, items
@@ -56,11 +56,10 @@ def expand(draft: Draft) -> bool:
         return False
     # By name, so that a later definition replaces an earlier one in its place.
     known = {tool.name or f"#{index}": (tool, raw) for index, (tool, raw) in enumerate(draft.open_tools())}
-    places = [place for place, _ in draft.find(m.SEARCH | m.REFERENCES | m.DEFINITION)]
-    blocks = draft.open_places(places)
+    blocks = draft.open_places([place for place, _ in draft.find(m.SEARCH | m.REFERENCES | m.DEFINITION)])
     wanted = {block.name for _, block in draft.find(m.CALL)} | {draft.envelope.forced_tool or ""}
     withdrawn: set[str] = set()
-    for block in blocks:
+    for block in blocks.values():
         if block.definition is not None:
             raw = field(field(block.raw, "tool"), "definition")
             known[block.name] = read_tool(raw), raw
@@ -77,8 +76,7 @@ def expand(draft: Draft) -> bool:
     if tools:
         plain = [(read_tool(raw), raw) for raw in (edit_object(raw, defer_loading=None) for _, raw in tools)]
         draft.set_tools(without_tools(plain, {index for index, (tool, _) in enumerate(tools) if is_left_out(tool)}))
-    edits: dict[Place, list[Block]] = {place: _as_text(block) for place, block in zip(places, blocks, strict=True)}
-    edit_blocks(draft, edits)
+    edit_blocks(draft, {place: _as_text(block) for place, block in blocks.items()})
     return True
 
 

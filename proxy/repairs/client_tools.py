@@ -73,8 +73,7 @@ def keep_orphan_results(draft: Draft) -> int:
         last_valid = next(reversed(turn.results.values()), (0, 0))
         for place in turn.orphans:
             anchors[place] = max(place, last_valid) if draft.messages[place[0]].role == "user" else place
-    places = [*anchors, *anchors.values()]
-    opened = dict(zip(places, draft.open_places(places), strict=True))
+    opened = draft.open_places([*anchors, *anchors.values()])
     edits: dict[Place, list[Block]] = {place: [] if place in anchors else [block] for place, block in opened.items()}
     for place, anchor in anchors.items():
         edits[anchor] += _as_content(opened[place], text_only=draft.messages[place[0]].role != "user")
@@ -100,7 +99,7 @@ def answer_every_call(draft: Draft) -> int:
     count = _put_user_turns_first(draft)
     turns = [turn for turn in _rounds(draft.messages) if turn.misplaced or turn.missing]
     places = [place for turn in turns for place in (*turn.results.values(), (turn.replies[0], 0))]
-    opened = dict(zip(places, draft.open_places(places), strict=True))
+    opened = draft.open_places(places)
     edits: dict[Place, Sequence[Block]] = {}
     for turn in turns:
         added = [*(opened[place] for place in turn.misplaced), *map(_interrupted, turn.missing)]
@@ -168,8 +167,8 @@ def rename_tool_ids(draft: Draft, *, illegal: bool, across_turns: bool = False) 
             if name != block.id:
                 names[index, number] = name
     edits = {
-        place: [edit_block(block, **{"id" if block.traits & m.CALL else "tool_use_id": splice.encode(name)})]
-        for (place, name), block in zip(names.items(), draft.open_places(list(names)), strict=True)
+        place: [edit_block(block, **{"id" if block.traits & m.CALL else "tool_use_id": splice.encode(names[place])})]
+        for place, block in draft.open_places(names).items()
     }
     edit_blocks(draft, edits)
     return len(edits)

@@ -30,7 +30,7 @@ def remove_empty_content(draft: Draft) -> int:
         ]
     edits = {
         place: [edit_block(block, content=_EMPTY_ERROR)] if block.traits & m.RESULT else []
-        for place, block in zip(places, draft.open_places(places), strict=True)
+        for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits, empty=empty)
     return len(edits) + len(empty) + _remove_system_text(draft, m.EMPTY)
@@ -41,7 +41,7 @@ def remove_blank_text(draft: Draft) -> int:
     places = [place for place, _ in draft.find(m.BLANK)]
     edits = {
         place: [_without_blank_parts(block)] if block.traits & m.RESULT else []
-        for place, block in zip(places, draft.open_places(places), strict=True)
+        for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits)
     return len(edits) + _remove_system_text(draft, m.BLANK)

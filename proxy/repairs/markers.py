@@ -63,7 +63,7 @@ def _apply(draft: Draft, drops: dict[_Site, bool]) -> None:
     # Last first, so that dropping one inner marker does not renumber the others.
     in_messages = sorted((site for site in drops if site.member == "messages"), key=lambda site: -(site.inner or 0))
     places = [(site.position, site.number) for site in in_messages]
-    blocks = {place: block.raw for place, block in zip(places, draft.open_places(places), strict=True)}
+    blocks = {place: block.raw for place, block in draft.open_places(places).items()}
     for place, site in zip(places, in_messages, strict=True):
         blocks[place] = _changed(blocks[place], drops[site], site.inner)
     edit_blocks(draft, {place: [read_block(raw)] for place, raw in blocks.items()})

@@ -45,7 +45,7 @@ def remove_dead_references(draft: Draft) -> int:
     ]
     edits: dict[Place, list[Block]] = {
         place: _without_dead_references(block, is_dead) if block.traits & m.RESULT else []
-        for place, block in zip(places, draft.open_places(places), strict=True)
+        for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits)
     return count + len(edits)

@@ -54,11 +54,11 @@ def restore_advisor_calls(draft: Draft) -> int:
             orphans[pair.result] = seen[pair.block.id]
         seen[pair.block.id] += 1
     edits: dict[Place, list[Block]] = {}
-    for (place, repeats), result in zip(orphans.items(), draft.open_places(list(orphans)), strict=True):
+    for place, result in draft.open_places(orphans).items():
         if draft.messages[place[0]].role != "assistant":
             edits[place] = _advice_as_text(result)
             continue
-        if repeats:
+        if repeats := orphans[place]:
             result = edit_block(result, tool_use_id=encode(f"{result.id}_repeat{repeats}"))
         edits[place] = [new_block(advisor_shape.call_block(result.id)), result]
     edit_blocks(draft, edits)
@@ -80,9 +80,9 @@ def rejoin_split_advice(draft: Draft) -> int:
         return 0
     _move_intruders(draft, pairs, splits)
     if remaining := _advisor_splits(server_pairs(draft.messages)):
-        calls, results = [call for call, _ in remaining], [result for _, result in remaining]
-        edits: dict[Place, Sequence[Block]] = dict.fromkeys(calls, ())
-        edits |= zip(results, zip(draft.open_places(calls), draft.open_places(results), strict=True), strict=True)
+        opened = draft.open_places([place for split in remaining for place in split])
+        edits: dict[Place, Sequence[Block]] = {call: () for call, _ in remaining}
+        edits |= {result: (opened[call], opened[result]) for call, result in remaining}
         edit_blocks(draft, edits, moving=True)
     return 2 * len(splits)
 
