@@ -129,14 +129,15 @@ class ChatTranslator(Translator):
             self.on_end(terminated=True)
 
     def on_payload(self, payload: bytes) -> None:
-        try:
-            (choice,) = _decode_text_chunk(payload).choices
-        except (ValueError, RecursionError):
-            choice = None
-        if choice is not None and self._open == b"text" and not self._calls:
-            self.text(choice.delta.content)
-        else:
-            super().on_payload(payload)
+        if self._open == b"text" and not self._calls:
+            try:
+                (choice,) = _decode_text_chunk(payload).choices
+            except (ValueError, RecursionError):
+                pass
+            else:
+                self.text(choice.delta.content)
+                return
+        super().on_payload(payload)
 
     def on_event(self, event: Json) -> None:
         if event.get("error"):
