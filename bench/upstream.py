@@ -8,21 +8,18 @@ import json
 import random
 import ssl
 import sys
-from typing import Any, cast
+from typing import cast
 
 import httptools
 
 from bench.agents import MODEL, Order
 from proxy.server.process import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.wire.sse import encode_event
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _BUSY = b'{"type":"error","error":{"type":"overloaded_error","message":"Overloaded"}}'
 _FAULTS = ("529", "reset", "stall", "torn", "error")
 _SHARE_OF_FAULTS = 0.15
-
-
-def _event(kind: str, **fields: Any) -> bytes:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields}, separators=(',', ':'))}\n\n".encode()
 
 
 def _chunk(data: bytes) -> bytes:
@@ -33,12 +30,12 @@ def _messages_stream(text: str) -> tuple[bytes, bytes, bytes]:
     usage = {"input_tokens": 12, "cache_read_input_tokens": 90_000, "output_tokens": 1}
     message = {"id": "msg_bench", "type": "message", "role": "assistant", "model": MODEL, "content": [], "usage": usage}
     return (
-        _event("message_start", message=message)
-        + _event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
-        _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text}),
-        _event("content_block_stop", index=0)
-        + _event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 200})
-        + _event("message_stop"),
+        encode_event("message_start", message=message)
+        + encode_event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+        encode_event("content_block_delta", index=0, delta={"type": "text_delta", "text": text}),
+        encode_event("content_block_stop", index=0)
+        + encode_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 200})
+        + encode_event("message_stop"),
     )
 
 
