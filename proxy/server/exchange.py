@@ -153,8 +153,8 @@ class Exchange:
             )
         inflater = None if encoding == b"identity" else Inflater()
         self.invite_body()
-        # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
         is_presized = inflater is None and self.caller.length > MB
+        # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
         body = io.BytesIO(bytes(min(self.caller.length, _PRESIZED)) if is_presized else b"")
         try:
             while not content.at_eof():

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proxy.errors import ApiError, read_error
+from proxy.errors import read_error
 from proxy.routing.headers import mask_key, returned_headers, translated_headers
 from proxy.routing.table import Destination
 from proxy.server.exchange import Exchange, unreachable
@@ -198,11 +198,8 @@ class Leg:
         return Answer(error.status, [*JSON, *headers], error.body)
 
     def _failure(self, broken: UpstreamError) -> Answer:
-        return failed_answer(unreachable(self._destination.name, broken), broken.cause)
-
-
-def failed_answer(error: ApiError, failure: str) -> Answer:
-    return Answer(error.status, JSON, error.body, failure)
+        error = unreachable(self._destination.name, broken)
+        return Answer(error.status, JSON, error.body, broken.cause)
 
 
 def translated_message_headers(headers: Headers, *, streams: bool) -> Headers:
