@@ -1,0 +1,65 @@
+"""Each cause of a miss, in the order in which they are tried, with what happened and what to do."""
+
+from typing import NamedTuple
+
+CULPRITS = ("client", "seamline", "idle", "upstream")
+
+
+class Advice(NamedTuple):
+    happened: str
+    remedy: str
+
+
+CAUSES = {
+    "expired": Advice(
+        "The conversation was idle for longer than its cache entry lives.",
+        'If such pauses are usual, mark the prompt with "ttl": "1h".',
+    ),
+    "target-changed": Advice(
+        "The conversation moved to another provider, which has a cache of its own.",
+        "Look at this turn's attempts, and the last turn's, for the failure that moved it.",
+    ),
+    "model-changed": Advice(
+        "The conversation moved to another model, which has a cache of its own.",
+        "Keep one model for a conversation, and give other work to a subagent.",
+    ),
+    "tools-changed": Advice(
+        "A tool was added, removed, moved or edited, and tools come first in the prompt.",
+        "Send the same tools in the same order on every turn, and give late ones defer_loading.",
+    ),
+    "system-changed": Advice(
+        "A block of the system prompt changed, so everything after it was read afresh.",
+        "Move whatever varies, such as the date, out of the system prompt and into a new message.",
+    ),
+    "settings-changed": Advice(
+        "A setting that is part of the cache's key changed.",
+        "Keep thinking, effort, tool_choice and betas the same for a whole conversation.",
+    ),
+    "history-changed": Advice(
+        "An earlier message was edited or removed, so everything after it was read afresh.",
+        "Only add to the end of a conversation; if it must be trimmed, trim seldom and by a lot.",
+    ),
+    "marker-missing": Advice(
+        "No cache marker was within 20 blocks after the end of what the last turn cached.",
+        "Mark the last block of every turn, and when a turn adds many blocks, the last turn's end too.",
+    ),
+    "unexplained": Advice(
+        "The prompt was unchanged and still fresh, but the provider did not read it from its cache.",
+        "If this is frequent, check that the provider keeps a conversation on one account and in one region.",
+    ),
+}
+
+_SEE_THE_REASON = (
+    "Seamline's own edit differed between the two turns: look up the reason code, and report it if it recurs."
+)
+SEAMLINE_REMEDIES = {
+    "model-changed": "Seamline chose the model: look at the attempts for a failover, or for a change to the combo.",
+    **dict.fromkeys(
+        ("tools-changed", "system-changed", "settings-changed", "history-changed", "marker-missing"), _SEE_THE_REASON
+    ),
+}
+
+
+def advice(cause: str, by: str) -> Advice:
+    happened, remedy = CAUSES[cause]
+    return Advice(happened, SEAMLINE_REMEDIES.get(cause, remedy) if by == "seamline" else remedy)
