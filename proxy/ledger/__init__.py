@@ -1,0 +1,1 @@
+"""What each request cost, kept in SQLite or PostgreSQL."""

@@ -1,0 +1,85 @@
+"""One connection to the store, with one dialect of SQL for both kinds. Every call blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+# A statement hands the interpreter's lock over once, however many rows it has. Few sizes keep each one prepared.
+_ROWS_IN_A_STATEMENT = (256, 64, 16, 4, 1)
+
+
+class LedgerError(Exception):
+    """The store failed. The message names it, without a password."""
+
+
+class UnavailableError(LedgerError):
+    """The store is down, locked or full, so the same work may succeed later."""
+
+
+class RefusedError(LedgerError):
+    """The store is corrupt, newer than this version, or not a ledger."""
+
+
+class Database(ABC):
+    name: str
+
+    @abstractmethod
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        """Returns the number of rows that it changed."""
+
+    @abstractmethod
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def tables(self) -> set[str]: ...
+
+    @abstractmethod
+    def define(self, sql: str) -> None:
+        """Run a statement of the schema, which is written as SQLite takes it."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Start a transaction that holds the store's one write lock."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make ready to write. Called only once the store is known to be ours or empty."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Look for damage, as far as that is quick."""
+
+    def is_current(self) -> bool:
+        """False if this connection no longer leads to the store that its location names."""
+        return True
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self.begin()
+            yield
+            self.execute("COMMIT")
+        except BaseException:
+            with suppress(LedgerError):
+                self.execute("ROLLBACK")
+            raise
+
+    def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "") -> None:
+        """`into` is a table with its columns. With a `conflict` clause, no two rows may have the same key."""
+        start = 0
+        for size in _ROWS_IN_A_STATEMENT:
+            while len(rows) - start >= size:
+                values = list(chain.from_iterable(rows[start : start + size]))
+                self.execute(_insertion(into, len(rows[0]), size, conflict), values)
+                start += size
+
+
+@lru_cache(maxsize=128)
+def _insertion(into: str, width: int, size: int, conflict: str) -> str:
+    row = f"({','.join('?' * width)})"
+    return f"INSERT INTO {into} VALUES {','.join([row] * size)} {conflict}"

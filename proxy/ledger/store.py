@@ -1,0 +1,86 @@
+"""Where a ledger is, and how it is opened."""
+
+import importlib.util
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from proxy.config.problems import ConfigError
+from proxy.config.schema import MB
+from proxy.ledger.database import Database, LedgerError, RefusedError, UnavailableError
+from proxy.ledger.schema import migrate, version_of
+from proxy.ledger.sqlite import Sqlite
+
+_POSTGRES = ("postgresql://", "postgres://")
+_PRIVATE_BYTES = 64 * MB
+
+
+@dataclass(frozen=True, repr=False)
+class Store:
+    location: str  # a file's path, or a PostgreSQL URL
+    most_bytes: int | None = None  # only the private ledger has a cap
+
+    @classmethod
+    def at(cls, setting: str | None, private: Path) -> "Store":
+        """The one that `server.ledger` names, or else the one in the instance's private directory."""
+        return cls(setting) if setting else cls(str(private / "ledger.db"), _PRIVATE_BYTES)
+
+    @property
+    def is_postgres(self) -> bool:
+        return self.location.startswith(_POSTGRES)
+
+    def open(self, *, creates: bool = True) -> Database:
+        db = self._connect(creates)
+        try:
+            if not creates and not version_of(db):
+                raise RefusedError(f"{db.name}: holds no ledger yet.")
+            migrate(db)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def check(self) -> str | None:
+        """For the start. Raises if the store is wrong; returns a warning if it may only be out of reach for now."""
+        try:
+            with closing(self._connect(creates=True)) as db:
+                version_of(db)
+                db.verify()
+                migrate(db)
+        except LedgerError as error:
+            if isinstance(error, UnavailableError) and (self.is_postgres or _is_writable(Path(self.location))):
+                return str(error)
+            raise ConfigError(f"server.ledger: {error}") from None
+        if not self.is_postgres and not _is_writable(Path(self.location)):
+            raise ConfigError(f"server.ledger: {self.location}: cannot be written.")
+        return None
+
+    def _connect(self, creates: bool) -> Database:
+        if self.is_postgres:
+            if importlib.util.find_spec("psycopg") is None:
+                raise RefusedError("needs the postgres extra. In the checkout, run: pip install '.[postgres]'")
+            from proxy.ledger.postgres import Postgres
+
+            return Postgres(self.location)
+        if "://" in self.location:
+            raise RefusedError("must be a file's path, or a URL that starts with postgresql://.")
+        path = Path(self.location)
+        if self.most_bytes is not None:
+            _restore(path.parent)
+        return Sqlite(path, creates=creates)
+
+
+def _is_writable(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+
+
+def _restore(folder: Path) -> None:
+    """A cleaner of temporary files may have taken the private directory, and anyone could then reuse its name."""
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+        is_ours = folder.lstat().st_uid == os.getuid()
+    except OSError as error:
+        raise UnavailableError(f"{folder}: {error.strerror}.") from None
+    if not is_ours:
+        raise UnavailableError(f"{folder}: belongs to another user.")

@@ -1,0 +1,91 @@
+"""Stores for the ledger: a SQLite file, and a real PostgreSQL. Import the fixtures that a test file uses."""
+
+import atexit
+import contextlib
+import functools
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from proxy.ledger.store import Store
+from tests.support.proxies import program
+
+
+class PostgresServer:
+    def __init__(self):
+        # Debian keeps the server's programs off the path.
+        installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        self._programs = Path(program(str(installed[-1]) if installed else "initdb", " (PostgreSQL)")).parent
+        self._folder = Path(tempfile.mkdtemp(prefix="seamline-postgres-"))
+        self._user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self._run("initdb", "--auth=trust", "--username=seamline", "--encoding=UTF8", "--no-locale", "--no-sync")
+
+    def start(self):
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' -c fsync=off"
+        self._run("pg_ctl", "start", "--wait", "--log", self._folder / "log", "--options", options)
+
+    def stop(self, mode="fast"):
+        self._run("pg_ctl", "stop", "--wait", "--mode", mode)
+
+    @contextlib.contextmanager
+    def stopped(self, mode="fast"):
+        self.stop(mode)
+        try:
+            yield
+        finally:
+            self.start()
+
+    def remove(self):
+        with contextlib.suppress(subprocess.CalledProcessError):
+            self.stop("immediate")
+        shutil.rmtree(self._folder)
+
+    def url(self, database):
+        return f"postgresql://seamline@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(6)}"
+        self._run("createdb", "--maintenance-db", self.url("postgres"), name)
+        return self.url(name)
+
+    def _run(self, name, *arguments):
+        environment = {"PGDATA": str(self._folder / "data"), "PATH": os.environ["PATH"]}
+        command = [self._programs / name, *arguments]
+        subprocess.run(command, check=True, capture_output=True, user=self._user, cwd=self._folder, env=environment)
+
+
+@functools.cache
+def postgres_server():
+    """One for the whole run."""
+    pytest.importorskip("psycopg")
+    server = PostgresServer()
+    atexit.register(server.remove)
+    server.start()
+    return server
+
+
+@pytest.fixture
+def postgres():
+    return postgres_server()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    """An empty store of each kind, as `server.ledger` takes it."""
+    return str(tmp_path / "ledger.db") if request.param == "sqlite" else postgres_server().new_database()
+
+
+@pytest.fixture
+def db(location):
+    with contextlib.closing(Store(location).open()) as db:
+        yield db
