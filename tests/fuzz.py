@@ -15,6 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import atheris
+from msgspec.structs import replace
 
 with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
     from proxy.errors import ApiError
@@ -78,7 +79,8 @@ def request(data):
 
 def outline(data, previous=None):
     with contextlib.suppress(ApiError, MisfitError):
-        return read_request(data, previous)
+        read, surrogates = read_request(data, previous)
+        return replace(read, most_blocks=0), surrogates
 
 
 def events(data):

@@ -12,6 +12,7 @@ from proxy import marks
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.model import Block, Message, Tool
+from proxy.wire.nesting import DEEPEST, NEEDS_CHECK, check_nesting
 from proxy.wire.splice import decode_items, field, fields
 
 _ABSENT = Raw()
@@ -104,6 +105,8 @@ def ttl_of(marker: Marker | None) -> str:
 def read_message(source: bytes | Raw) -> Message:
     wire = _decode_message(source)
     content = wire.content
+    if NEEDS_CHECK and len(source) > DEEPEST and len(source) - _flat_bytes(content) > DEEPEST:
+        check_nesting(source, 2)
     if isinstance(content, str):
         blocks = [Block("text", m.CONTENT | m.BLANK) if content.isspace() else _PLAIN_TEXT] if content else []
     else:
@@ -129,6 +132,17 @@ def read_message(source: bytes | Raw) -> Message:
         traits |= _server_traits(wire.role, blocks, source, traits)
     configures = not _NOTHING.fullmatch(wire.output_config) if wire.output_config else False
     return Message(wire.role, tuple(blocks), traits, tuple(calls), tuple(answers), configures, bool(wire.clear_at))
+
+
+def _flat_bytes(content: str | list[_WireBlock]) -> int:
+    """The size of a message's longest strings, in which nothing nests."""
+    if isinstance(content, str):
+        return len(content)
+    size = 0
+    for block in content:
+        if _STRING.match(value := block.content or block.text):
+            size += len(value)
+    return size
 
 
 def read_block(raw: bytes) -> Block:

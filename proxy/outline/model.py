@@ -105,6 +105,7 @@ class Outline(Struct):
     envelope: Envelope
     messages: list[Message]
     members: dict[str, Member]
+    most_blocks: int  # no fewer than it has
 
     def member(self, key: str) -> bytes:
         found = self.members.get(key)

@@ -8,7 +8,9 @@ from msgspec import Raw, Struct
 
 from proxy.errors import ApiError
 from proxy.outline.blocks import Marker, read_message, read_system, read_tools, ttl_of
+from proxy.outline.counts import MOST_BLOCKS, SMALLEST_BLOCK, check_counts, check_message_count
 from proxy.outline.model import Envelope, Message, Outline
+from proxy.wire import nesting
 from proxy.wire.splice import Member, decode_items, item_spans, scan_members, value_end
 from proxy.wire.text import check_utf8, replace_lone_surrogates
 
@@ -21,6 +23,16 @@ class MisfitError(Exception):
     """Valid JSON that is not shaped like a Messages request."""
 
 
+class _Setting(Struct, gc=False):
+    """What is read of any small object in the envelope. The rest is skipped, however much there is."""
+
+    type: Any = None
+    name: Any = None
+    model: Any = None
+    user_id: Any = None
+    block_binding: Any = None
+
+
 class _WireRequest(Struct, gc=False):
     model: str
     messages: list[Raw]
@@ -28,12 +40,12 @@ class _WireRequest(Struct, gc=False):
     system: Raw = Raw()
     tools: Raw = Raw()
     cache_control: Marker | None = None
-    tool_choice: dict[str, Any] | None = None
-    thread: dict[str, Any] | None = None
-    thinking: dict[str, Any] | None = None
-    metadata: dict[str, Any] | None = None
+    tool_choice: _Setting | None = None
+    thread: _Setting | None = None
+    thinking: _Setting | None = None
+    metadata: _Setting | None = None
     mcp_servers: list[Raw] | None = None
-    fallbacks: list[dict[str, Any]] | str | None = None
+    fallbacks: list[_Setting] | str | None = None
 
 
 class _ModelOnly(Struct):
@@ -47,7 +59,7 @@ _decode_any = msgspec.json.Decoder(Raw).decode
 def read_request(body: bytes, previous: Outline | None = None) -> tuple[Outline, int]:
     """The outline, and how many lone surrogates had to be replaced in its body to read it.
 
-    Raises `ApiError` for invalid JSON and `MisfitError` for another shape.
+    Raises `ApiError` for invalid JSON or a limit passed, and `MisfitError` for another shape.
     """
     try:
         try:
@@ -57,13 +69,17 @@ def read_request(body: bytes, previous: Outline | None = None) -> tuple[Outline,
             # A decoder stops at the first wrong shape, so only this shows whether the rest is JSON.
             check_utf8(mended)
             _decode_any(mended)
+            if nesting.NEEDS_CHECK:
+                nesting.check_nesting(mended)
             if not count:
                 raise
             return _read(mended, previous), count
     except msgspec.ValidationError as error:
         raise MisfitError(str(error)) from None
     except RecursionError:
-        raise ApiError(400, "The request body is nested too deeply.") from None
+        raise ApiError(
+            400, f"The request body is nested too deeply: the limit is {nesting.DEEPEST:,} levels."
+        ) from None
     except UnicodeDecodeError:
         raise ApiError(400, "The request body is not valid JSON: it is not UTF-8.") from None
     except msgspec.DecodeError as error:
@@ -83,7 +99,9 @@ def _read(body: bytes, previous: Outline | None) -> Outline:
 
 
 def _read_whole(body: bytes) -> Outline:
+    most_blocks = check_counts(body)
     wire = _decode_request(body)
+    check_message_count(len(wire.messages))
     check_utf8(body)
     messages: list[Message] = []
     likely = {"system": wire.system, "tools": wire.tools}
@@ -104,7 +122,9 @@ def _read_whole(body: bytes) -> Outline:
         # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
         if members.setdefault(member.key, member) is not member:
             raise MisfitError(f"the key `{member.key[:50]}` appears twice")
-    return Outline(body, _read_envelope(wire), messages, members)
+        if nesting.NEEDS_CHECK and member.end - member.start > nesting.DEEPEST and member.key != "messages":
+            nesting.check_nesting(body[member.start : member.end], 1)
+    return Outline(body, _read_envelope(wire), messages, members, most_blocks)
 
 
 def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list[Message]) -> None:
@@ -119,8 +139,8 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
 
 
 def _read_envelope(wire: _WireRequest) -> Envelope:
-    forced = wire.tool_choice and wire.tool_choice.get("name")
-    user_id = wire.metadata and wire.metadata.get("user_id")
+    forced = wire.tool_choice and wire.tool_choice.name
+    user_id = wire.metadata and wire.metadata.user_id
     return Envelope(
         model=wire.model,
         stream=bool(wire.stream),
@@ -129,18 +149,18 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         ttl=ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
         has_thread=wire.thread is not None,
-        continues_thread=wire.thread is not None and wire.thread.get("type") == "continue",
-        sets_block_binding=wire.thinking is not None and wire.thinking.get("block_binding") is not None,
+        continues_thread=wire.thread is not None and wire.thread.type == "continue",
+        sets_block_binding=wire.thinking is not None and wire.thinking.block_binding is not None,
         has_mcp_servers=bool(wire.mcp_servers),
         user_id=user_id if isinstance(user_id, str) else "",
         fallback_models=_fallback_models(wire.fallbacks) if wire.fallbacks else (),
     )
 
 
-def _fallback_models(fallbacks: list[dict[str, Any]] | str) -> tuple[str | None, ...]:
+def _fallback_models(fallbacks: list[_Setting] | str) -> tuple[str | None, ...]:
     if isinstance(fallbacks, str):
         return (None,)
-    return tuple(model if isinstance(model := fallback.get("model"), str) else None for fallback in fallbacks)
+    return tuple(fallback.model if isinstance(fallback.model, str) else None for fallback in fallbacks)
 
 
 def _extend(previous: Outline, body: bytes) -> Outline | None:
@@ -160,6 +180,9 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
     if not messages and not body.startswith(old[: array.start + 1]):
         return None
     cut = messages[-1].end if messages else array.start
+    most_blocks = previous.most_blocks + (close - cut) // SMALLEST_BLOCK
+    if most_blocks > MOST_BLOCKS:
+        most_blocks = check_counts(body)
     if lead := (_COMMA if messages else _ARRAY_START).match(body, cut, close):
         fresh = b"".join((b"[", memoryview(body)[lead.end() : close + 1]))
         try:
@@ -168,6 +191,7 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
             return None
         if not raws:
             return None
+        check_message_count(len(messages) + len(raws))
         check_utf8(fresh)
         _read_messages(raws, item_spans(body, cut, raws), messages)
     elif body[cut:close].strip(b" \t\r\n"):
@@ -177,7 +201,7 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
         for key, at in previous.members.items()
     }
     members["messages"] = Member("messages", array.key_start, array.start, close + 1)
-    return Outline(body, previous.envelope, messages, members)
+    return Outline(body, previous.envelope, messages, members, most_blocks)
 
 
 def _shared_messages(previous: Outline, body: bytes, limit: int) -> int:

@@ -9,7 +9,7 @@ from proxy.outline.blocks import read_tool
 from proxy.outline.draft import Draft, edit_block, marker_of, text_block, with_marker_of
 from proxy.outline.model import Block, Tool
 from proxy.repairs.references import referenced_name
-from proxy.repairs.removal import edit_blocks, without_tools
+from proxy.repairs.removal import edit_blocks, without_items
 from proxy.wire.splice import edit_array, edit_object, encode, field, items
 
 INJECTED = "tool-search-injected"
@@ -75,7 +75,7 @@ def expand(draft: Draft) -> bool:
 
     if tools:
         plain = [(read_tool(raw), raw) for raw in (edit_object(raw, defer_loading=None) for _, raw in tools)]
-        draft.set_tools(without_tools(plain, {index for index, (tool, _) in enumerate(tools) if is_left_out(tool)}))
+        draft.set_tools(without_items(plain, {index for index, (tool, _) in enumerate(tools) if is_left_out(tool)}))
     edit_blocks(draft, {place: _as_text(block) for place, block in blocks.items()})
     return True
 

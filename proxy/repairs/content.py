@@ -2,10 +2,10 @@
 
 from proxy.outline import model as m
 from proxy.outline.blocks import read_block
-from proxy.outline.draft import Draft, edit_block, marker_of
+from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Place
-from proxy.repairs.removal import edit_blocks, remove_blocks
-from proxy.wire.splice import edit_array, edit_object, encode, field, items
+from proxy.repairs.removal import edit_blocks, remove_blocks, without_items
+from proxy.wire.splice import edit_array, encode, field, items
 
 _EMPTY_ERROR = encode("The tool failed without a message.")
 
@@ -54,14 +54,9 @@ def _without_blank_parts(result: Block) -> Block:
 
 
 def _remove_system_text(draft: Draft, trait: int) -> int:
-    count = sum(1 for block in draft.system if block.traits & trait)
-    if count:
+    doomed = {index for index, block in enumerate(draft.system) if block.traits & trait}
+    if doomed:
         source = draft.member("system")
-        kept: list[bytes] = []
-        for block, raw in zip(draft.system, items(source), strict=True):
-            if not block.traits & trait:
-                kept.append(raw)
-            elif block.ttl and kept and marker_of(kept[-1]) is None:
-                kept[-1] = edit_object(kept[-1], cache_control=marker_of(raw))
+        kept = without_items(zip(draft.system, items(source), strict=True), doomed)
         draft.set_member("system", edit_array(source, kept) if kept else None)
-    return count
+    return len(doomed)

@@ -1,10 +1,12 @@
 """Keeps cache markers within the API's count and in its order."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from proxy.outline import model as m
 from proxy.outline.blocks import read_block
 from proxy.outline.draft import Draft, marker_of
+from proxy.outline.model import Block, Place
 from proxy.repairs.removal import edit_blocks
 from proxy.wire.splice import edit_array, edit_object, field, items
 
@@ -60,23 +62,27 @@ def _apply(draft: Draft, drops: dict[_Site, bool]) -> None:
             draft.set_member(member, edit_array(draft.member(member), raws))
     if any(site.member == "cache_control" for site in drops):
         draft.set_member("cache_control", _lowered(draft.member("cache_control")))
-    # Last first, so that dropping one inner marker does not renumber the others.
-    in_messages = sorted((site for site in drops if site.member == "messages"), key=lambda site: -(site.inner or 0))
-    places = [(site.position, site.number) for site in in_messages]
-    blocks = {place: block.raw for place, block in draft.open_places(places).items()}
-    for place, site in zip(places, in_messages, strict=True):
-        blocks[place] = _changed(blocks[place], drops[site], site.inner)
-    edit_blocks(draft, {place: [read_block(raw)] for place, raw in blocks.items()})
+    by_place: dict[Place, dict[int | None, bool]] = defaultdict(dict)
+    for site, drop in drops.items():
+        if site.member == "messages":
+            by_place[site.position, site.number][site.inner] = drop
+    opened = draft.open_places(by_place)
+    edit_blocks(draft, {place: [_changed_block(block.raw, by_place[place])] for place, block in opened.items()})
 
 
-def _changed(holder: bytes, drop: bool, inner: int | None = None) -> bytes:
-    if inner is None:
-        return edit_object(holder, cache_control=None if drop else _lowered(field(holder, "cache_control")))
-    content = field(holder, "content")
-    parts = items(content)
-    number = [number for number, part in enumerate(parts) if marker_of(part)][inner]
-    parts[number] = _changed(parts[number], drop)
-    return edit_object(holder, content=edit_array(content, parts))
+def _changed_block(raw: bytes, drops: dict[int | None, bool]) -> Block:
+    if drops.keys() - {None}:
+        content = field(raw, "content")
+        parts = items(content)
+        for inner, number in enumerate([number for number, part in enumerate(parts) if marker_of(part)]):
+            if inner in drops:
+                parts[number] = _changed(parts[number], drops[inner])
+        raw = edit_object(raw, content=edit_array(content, parts))
+    return read_block(_changed(raw, drops[None]) if None in drops else raw)
+
+
+def _changed(holder: bytes, drop: bool) -> bytes:
+    return edit_object(holder, cache_control=None if drop else _lowered(field(holder, "cache_control")))
 
 
 def _lowered(marker: bytes) -> bytes:

@@ -17,6 +17,32 @@ STAND_IN = text_block("(omitted)")
 Edits = Mapping[Place, Sequence[Block]]
 
 
+class _MarkerMover:
+    """A search for a carrier stops where the last one began: the carrier behind that point has its marker."""
+
+    def __init__(self, draft: Draft, earlier: list[Message]) -> None:
+        self._draft, self._earlier, self._searched = draft, earlier, 0
+
+    def move_back(self, removed: Block, blocks: list[Block], searched: int) -> None:
+        """`blocks` precede it in its own message, and the first `searched` of them need no second look."""
+        if (number := _last_carrier(blocks, searched)) is not None:
+            if not blocks[number].ttl:
+                blocks[number] = edit_block(blocks[number], cache_control=marker_of(removed.raw))
+        else:
+            self._move_to_earlier_message(removed)
+        self._searched = len(self._earlier)
+
+    def _move_to_earlier_message(self, removed: Block) -> None:
+        for index in range(len(self._earlier) - 1, self._searched - 1, -1):
+            message = self._earlier[index]
+            if not message.is_transient and (number := _last_carrier(message.blocks)) is not None:
+                if not message.blocks[number].ttl:
+                    opened = self._draft.open(message)
+                    opened[number] = edit_block(opened[number], cache_control=marker_of(removed.raw))
+                    self._earlier[index] = self._draft.rebuild(message, opened)
+                return
+
+
 def remove_blocks(draft: Draft, places: Iterable[Place]) -> int:
     edits: Edits = dict.fromkeys(places, ())
     edit_blocks(draft, edits)
@@ -34,18 +60,20 @@ def edit_blocks(draft: Draft, edits: Edits, *, empty: Collection[int] = (), movi
     for (index, number), blocks in edits.items():
         touched[index][number] = blocks
     kept: list[Message] = []
+    mover = _MarkerMover(draft, kept)
+    last: Message | None = None  # of those kept that belong to a turn
     disturbed = False
     for index, message in enumerate(draft.messages):
         if index in touched:
-            blocks = _edit_content(draft, message, touched[index], kept, moving)
-            if not blocks and not _must_stay(message, _last_turn(kept), _next_turn(draft.messages, index)):
+            blocks = _edit_content(draft.open(message), touched[index], None if moving else mover)
+            if not blocks and not _must_stay(message, last, _next_turn(draft.messages, index)):
                 disturbed = True
                 continue
             message = draft.rebuild(message, blocks or [STAND_IN])
-        if (disturbed or index in touched) and not message.is_setting:
-            if disturbed and message.role == "system" and not may_precede_system(_last_turn(kept)):
+        if not message.is_setting:
+            if disturbed and message.role == "system" and not may_precede_system(last):
                 kept.append(new_message("user", [STAND_IN]))
-            disturbed = index in touched
+            disturbed, last = index in touched, message
         kept.append(message)
     draft.set_messages(kept)
 
@@ -57,16 +85,18 @@ def may_precede_system(message: Message | None) -> bool:
 
 
 def _edit_content(
-    draft: Draft, message: Message, edits: Mapping[int, Sequence[Block]], earlier: list[Message], moving: bool
+    opened: Sequence[Block], edits: Mapping[int, Sequence[Block]], mover: _MarkerMover | None
 ) -> list[Block]:
     blocks: list[Block] = []
     gap = False
-    for number, block in enumerate(draft.open(message)):
+    searched = 0
+    for number, block in enumerate(opened):
         replacement = edits.get(number, (block,))
         if not replacement:
             gap = True
-            if block.ttl and not moving:
-                _move_marker_back(draft, block, blocks, earlier)
+            if block.ttl and mover is not None:
+                mover.move_back(block, blocks, searched)
+                searched = len(blocks)
             continue
         if gap and blocks and blocks[-1].traits & replacement[0].traits & m.THINKING:
             blocks.append(STAND_IN)
@@ -94,16 +124,12 @@ def _ends_on(message: Message, trait: int) -> bool:
     return bool(message.blocks and message.blocks[-1].traits & trait)
 
 
-def _last_turn(messages: Sequence[Message]) -> Message | None:
-    return next((message for message in reversed(messages) if not message.is_setting), None)
-
-
 def _next_turn(messages: Sequence[Message], index: int) -> Message | None:
     return next((messages[n] for n in range(index + 1, len(messages)) if not messages[n].is_setting), None)
 
 
-def _last_carrier(blocks: Sequence[Block]) -> int | None:
-    for number in range(len(blocks) - 1, -1, -1):
+def _last_carrier(blocks: Sequence[Block], start: int = 0) -> int | None:
+    for number in range(len(blocks) - 1, start - 1, -1):
         block = blocks[number]
         is_blank_text = block.type == "text" and block.traits & m.BLANK
         if not (block.traits & m.THINKING or is_blank_text or block.type == "fallback"):
@@ -111,31 +137,18 @@ def _last_carrier(blocks: Sequence[Block]) -> int | None:
     return None
 
 
-def _move_marker_back(draft: Draft, removed: Block, blocks: list[Block], earlier: list[Message]) -> None:
-    if (number := _last_carrier(blocks)) is not None:
-        if not blocks[number].ttl:
-            blocks[number] = edit_block(blocks[number], cache_control=marker_of(removed.raw))
-        return
-    for index in range(len(earlier) - 1, -1, -1):
-        message = earlier[index]
-        if not message.is_transient and (number := _last_carrier(message.blocks)) is not None:
-            if not message.blocks[number].ttl:
-                opened = draft.open(message)
-                opened[number] = edit_block(opened[number], cache_control=marker_of(removed.raw))
-                earlier[index] = draft.rebuild(message, opened)
-            return
-
-
-def without_tools(tools: Sequence[tuple[Tool, bytes]], doomed: Collection[int]) -> list[bytes]:
-    """The tools but those at these indexes. A removed tool's marker moves to the nearest earlier loaded one."""
+def without_items(entries: Iterable[tuple[Tool | Block, bytes]], doomed: Collection[int]) -> list[bytes]:
+    """Tools or system blocks, but for those at these indexes. A marker moves to the nearest earlier loaded one."""
     kept: list[bytes] = []
-    carrier: int | None = None
-    for index, (tool, raw) in enumerate(tools):
+    carrier: int | None = None  # unless it has a marker already
+    for index, (entry, raw) in enumerate(entries):
         if index not in doomed:
-            carrier = carrier if tool.traits & m.DEFERRED else len(kept)
+            if not entry.traits & m.DEFERRED:
+                carrier = None if entry.ttl else len(kept)
             kept.append(raw)
-        elif tool.ttl and carrier is not None and marker_of(kept[carrier]) is None:
+        elif entry.ttl and carrier is not None:
             kept[carrier] = edit_object(kept[carrier], cache_control=marker_of(raw))
+            carrier = None
     return kept
 
 
@@ -143,5 +156,5 @@ def remove_tools(draft: Draft, traits: int) -> int:
     """Remove from `tools` every entry with any of these traits."""
     doomed = {index for index, tool in enumerate(draft.tools) if tool.traits & traits}
     if doomed:
-        draft.set_tools(without_tools(draft.open_tools(), doomed))
+        draft.set_tools(without_items(draft.open_tools(), doomed))
     return len(doomed)

@@ -1,8 +1,9 @@
 """Mends server tool calls and results that do not pair up. Advice is kept wherever it can be."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import msgspec
 
@@ -94,11 +95,20 @@ def _advisor_splits(pairs: Sequence[Pair]) -> list[tuple[Place, Place]]:
 def _move_intruders(draft: Draft, pairs: Sequence[Pair], splits: Sequence[tuple[Place, Place]]) -> None:
     messages = draft.messages
     landings = _next_landings(messages, pairs)
-    destinations: dict[int, int] = {}
-    for call_index, result_index in {(call[0], result[0]) for call, result in splits}:
-        landing = landings[result_index]
-        if landing is not None:
-            destinations |= dict.fromkeys(_intruders(messages, call_index, result_index), landing)
+    runs = groupby(range(len(messages)), lambda index: messages[index].role == "assistant")
+    turns = [list(run) for is_assistant, run in runs if not is_assistant]
+    starts = [turn[0] for turn in turns]
+    intruders: dict[int, int | None] = {}  # where each goes, by its number in `turns`
+    for (call_index, _), (result_index, _) in splits:
+        number = bisect(starts, call_index)
+        if bisect(starts, result_index) == number + 1:  # no other turn lies between
+            intruders[number] = landings[result_index]
+    destinations = {
+        index: landing
+        for number, landing in intruders.items()
+        if landing is not None and all(_is_plain_user(messages[index]) for index in turns[number])
+        for index in turns[number]
+    }
     if not destinations:
         return
     arrivals: dict[int, list[Block]] = defaultdict(list)
@@ -120,17 +130,8 @@ def _move_intruders(draft: Draft, pairs: Sequence[Pair], splits: Sequence[tuple[
     draft.set_messages([message if blocks is None else draft.rebuild(message, blocks) for message, blocks in groups])
 
 
-def _intruders(messages: Sequence[Message], call_index: int, result_index: int) -> list[int]:
-    """The user messages between a call and its result, if they are one turn with no tool results."""
-    found: list[int] = []
-    for index in range(call_index + 1, result_index):
-        message = messages[index]
-        if message.role == "assistant":
-            continue
-        if message.role != "user" or message.traits & m.RESULT or (found and found[-1] != index - 1):
-            return []
-        found.append(index)
-    return found
+def _is_plain_user(message: Message) -> bool:
+    return message.role == "user" and not message.traits & m.RESULT
 
 
 def _next_landings(messages: Sequence[Message], pairs: Sequence[Pair]) -> list[int | None]:

@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from proxy.wire.splice import Buffer
-
 # A whole run of backslashes is matched, because only an odd one starts an escape.
 _SURROGATE = re.compile(rb"\\(?<!\\\\)(?:\\\\)*+u[dD](?:([89abAB])|[c-fC-F])[0-9a-fA-F]{2}")
 _LOW_SURROGATE = re.compile(rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
@@ -32,15 +30,12 @@ def lone_surrogates(source: bytes) -> Iterator[int]:
 
 def replace_lone_surrogates(source: bytes) -> tuple[bytes, int]:
     """The text with U+FFFD's escape, which has the same length, for each unpaired one; and how many there were."""
-    view = memoryview(source)
-    pieces: list[Buffer] = []
-    copied = 0
+    mended, count = bytearray(), 0
     for position in lone_surrogates(source):
-        pieces += (view[copied:position], rb"\ufffd")
-        copied = position + _ESCAPE_LENGTH
-    if not pieces:
-        return source, 0
-    return b"".join([*pieces, view[copied:]]), len(pieces) // 2
+        mended = mended or bytearray(source)
+        mended[position : position + _ESCAPE_LENGTH] = rb"\ufffd"
+        count += 1
+    return bytes(mended) if count else source, count
 
 
 def check_utf8(source: bytes) -> None:

@@ -4,6 +4,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from proxy.errors import ApiError
 from proxy.outline.cache import OutlineCache
@@ -14,7 +15,8 @@ from tests.support.transcripts import damaged_turns
 
 def outcome(body, previous=None):
     try:
-        return read_request(body, previous)
+        outline, surrogates = read_request(body, previous)
+        return replace(outline, most_blocks=0), surrogates
     except (ApiError, MisfitError) as error:
         return type(error)
 
