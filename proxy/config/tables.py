@@ -69,12 +69,12 @@ def write_table(
 
 def delete_table(document: tomlkit.TOMLDocument, group: str, name: str) -> str:
     """The file's text without `[group.name]`. Comment lines stay, since they may be about what follows."""
-    table, mark = document[group][name], secrets.token_hex(16)  # type: ignore[index]
+    table, mark = document[group][name], secrets.token_hex(16)
     if isinstance(table, Table) and not table.is_super_table():
         table.clear()
         table.comment(mark)
     else:
-        del document[group][name]  # type: ignore[union-attr]
+        del document[group][name]
     text = re.sub(rf"(?m)^.*{mark}.*\n*", "", document.as_string()).rstrip()
     # An empty file is taken for one that an editor is half-way through saving, and is not reloaded.
     return (text or f"[{group}]") + "\n"
