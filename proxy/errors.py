@@ -1,5 +1,6 @@
 """Errors in the API's envelope."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -19,20 +20,33 @@ _TYPES = {
 }
 _STATUSES = {kind: status for status, kind in _TYPES.items()}
 
+# Without it, Claude Code retries a refusal in silence for minutes.
+DO_NOT_RETRY = ((b"x-should-retry", b"false"),)
+
 
 class ApiError(Exception):
     """A refusal or failure that the client is told about."""
 
-    def __init__(self, status: int, message: str, *, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        kind: str | None = None,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+    ) -> None:
+        """`kind` is the error's type, where the status does not tell it."""
         super().__init__(message)
         self.status = status
         self.message = message
         self.code = code
+        self.kind = kind or _TYPES.get(status) or _TYPES[400 if status < 500 else 500]
+        self.headers = headers
 
     @property
     def body(self) -> bytes:
-        kind = _TYPES.get(self.status) or _TYPES[400 if self.status < 500 else 500]
-        error: dict[str, Any] = {"type": kind, "message": self.message}
+        error: dict[str, Any] = {"type": self.kind, "message": self.message}
         if self.code:
             error["details"] = {"error_code": self.code}
         return msgspec.json.encode({"type": "error", "error": error})
@@ -41,6 +55,7 @@ class ApiError(Exception):
 class _Detail(msgspec.Struct):
     type: str = ""
     message: str = ""
+    details: Any = None
 
 
 class _Envelope(msgspec.Struct):
@@ -53,4 +68,5 @@ def read_error(body: bytes) -> ApiError:
         detail = msgspec.json.decode(body, type=_Envelope).error
     except (ValueError, RecursionError):
         return ApiError(500, body[:2000].decode(errors="replace"))
-    return ApiError(_STATUSES.get(detail.type, 500), detail.message)
+    code = detail.details.get("error_code") if isinstance(detail.details, dict) else None
+    return ApiError(_STATUSES.get(detail.type, 500), detail.message, code=code and str(code), kind=detail.type)

@@ -8,7 +8,7 @@ import pytest
 from proxy.config import schema
 from proxy.observe.metrics import Metrics
 from proxy.policy.advisor import DECISIONS
-from proxy.repairs.healing import CAUSES
+from proxy.repairs.healing import HEALS
 from proxy.repairs.rules import RULE_NAMES
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +18,7 @@ SECTIONS = (schema.Server, schema.Provider, schema.Combo, schema.Key, schema.Adv
 def test_every_public_name_is_documented():
     names = {
         "configuration": [key for section in SECTIONS for key in section.__struct_fields__],
-        "repairs": [*RULE_NAMES, *CAUSES],
+        "repairs": [*RULE_NAMES, *(heal.cause for heal in HEALS)],
         "advisor": DECISIONS,
         "operations": [
             *re.findall(r"# TYPE (\w+)", Metrics().render().decode()),

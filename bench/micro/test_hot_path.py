@@ -25,7 +25,7 @@ def test_outline_from_the_turn_before(benchmark):
 
 def test_splice(benchmark):
     made, body = plan(Agent(1, SIZE, damaged=True).request(1, 0)[0])
-    assert made.kind == "spliced" and b"".join(benchmark(made.draft.render)) == body
+    assert made.request.kind == "spliced" and b"".join(benchmark(made.draft.render)) == body
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -6,11 +6,13 @@ import json
 from typing import Any
 
 import aiohttp
+import typer
 from rich.console import Console
 
+from proxy.cli.app import app
 from proxy.config.load import Source
 from proxy.outline.advisor_shape import BETA
-from proxy.server.process import listen
+from proxy.server.process import listen, run_loop
 from proxy.server.runtime import Runtime
 from proxy.server.worker import Worker
 from proxy.simulator.server import Simulator
@@ -42,6 +44,12 @@ _ADVISED = _BASE | {
     "messages": [{"role": "user", "content": "Plan the fix. [sim: advisor]"}],
 }
 _COUNTERS = ("seamline_bodies", "seamline_repair", "seamline_advisor", "seamline_requests_total")
+
+
+@app.command()
+def demo() -> None:
+    """Show a damaged transcript refused direct and accepted through the proxy. Runs offline."""
+    raise typer.Exit(0 if run_loop(run_demo()) else 1)
 
 
 async def run_demo() -> bool:

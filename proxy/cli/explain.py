@@ -2,15 +2,32 @@
 
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import typer
 from rich.console import Console
 from rich.text import Text
 
+from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.config.schema import Config
 from proxy.errors import ApiError
 from proxy.policy.explain import Explanation, explain
 from proxy.routing.table import RoutingTable
+
+
+@app.command("explain")
+def explain_command(
+    file: Annotated[str, typer.Argument(help="A saved request body, or - for standard input.")],
+    config: ConfigFile = None,
+    upstream: Upstream = None,
+    first_party: FirstParty = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="Write the mended body here, or to -.")] = None,
+) -> None:
+    """Say what would change in a saved request, and why. Sends nothing. Exits 0 if healthy, 1 if damaged."""
+    is_healthy = explain_file(file, source_of(config, upstream, first_party).load(), as_json=as_json, output=output)
+    raise typer.Exit(0 if is_healthy else 1)
 
 
 def explain_file(file: str, config: Config, *, as_json: bool, output: str | None) -> bool:

@@ -1,25 +1,29 @@
 """Builds a checked `Config` from a file's text, the environment and the flags. Flags win, then variables."""
 
+import os
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from proxy.config.checks import check_config
+from proxy.config.clouds import complete_provider
 from proxy.config.problems import ConfigError, check_shape, check_value, nearest
-from proxy.config.schema import ANTHROPIC_URL, Combo, Config, Key, Provider, Server
-from proxy.config.urls import is_loopback, parse_url
+from proxy.config.schema import ANTHROPIC_URL, Config, Provider, Server
+from proxy.config.urls import parse_url
 from proxy.wire.text import decode_file
 
 BUILT_IN_PROVIDER = "anthropic"
 # Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
 _FLAG_PROVIDER = "upstream"
 _VARIABLE = re.compile(r"\$\{([^}]*)\}?")
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_FILE_KEYS = ("ledger", "capture", "tls_cert", "tls_key")
 _SHAPE = msgspec.inspect.type_info(Config)
 
 
@@ -34,22 +38,18 @@ class Source:
     first_party: bool = False
 
     def read(self) -> str:
-        if self.path is None:
-            return ""
-        try:
-            return decode_file(self.path.read_bytes())
-        except OSError as error:
-            raise ConfigError(f"{self.path}: cannot be read: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise ConfigError(f"{self.path}: is not UTF-8 text. Save it as UTF-8.") from None
+        return "" if self.path is None else _read_text(self.path, str(self.path))
 
     def load(self, text: str | None = None) -> Config:
         text = self.read() if text is None else text
         overrides = self._server_overrides()
         try:
-            config = _parse(text, self.environ, overrides)
+            config = _with_files(_parse(text, self.environ, overrides), self.path.parent if self.path else Path())
+            config = replace(config, server=replace(config.server, **overrides))
             config = _with_default_provider(config, self.upstream, self.first_party)
-            _check(config)
+            providers = {name: complete_provider(f"providers.{name}", p) for name, p in config.providers.items()}
+            config = replace(config, providers=providers)
+            check_config(config)
         except ConfigError as error:
             raise ConfigError(f"{self.path}: {error}" if self.path else str(error)) from None
         return config
@@ -70,19 +70,6 @@ class Source:
         return overrides
 
 
-def holds_unguarded_keys(config: Config) -> bool:
-    """Whoever can reach the port can spend a provider's key."""
-    return not config.keys and any(p.api_key or parse_url(p.base_url).userinfo for p in config.providers.values())
-
-
-def check_exposure(config: Config, host: str) -> None:
-    if holds_unguarded_keys(config) and not is_loopback(host):
-        raise ConfigError(
-            f"server.host: refusing to listen on {host} with a provider's api_key and no client keys, since anyone "
-            "who reaches the port could spend it. Add one with `seamline key NAME`, or listen on 127.0.0.1."
-        )
-
-
 def _parse(text: str, environ: Mapping[str, str], overrides: Mapping[str, Any]) -> Config:
     try:
         document = tomllib.loads(text)
@@ -100,8 +87,35 @@ def _parse(text: str, environ: Mapping[str, str], overrides: Mapping[str, Any]) 
             if provider.setdefault("forward_advisor_tool", value) != value:
                 raise ConfigError(f"providers.{name}: forward_advisor_tool and forwardAdvisorTool disagree. Keep one.")
     check_shape(document, _SHAPE)
-    config = msgspec.convert(document, Config, strict=False)
-    return replace(config, server=replace(config.server, **overrides))
+    return msgspec.convert(document, Config, strict=False)
+
+
+def _read_text(path: Path, label: str) -> str:
+    try:
+        return decode_file(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{label}: is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _with_files(config: Config, folder: Path) -> Config:
+    """Paths in the file start from its own folder. Keys that are kept in files are read."""
+
+    def beside(name: str) -> str:
+        return name if "://" in name else str(folder.absolute() / os.path.expanduser(name))
+
+    providers = dict(config.providers)
+    for name, provider in config.providers.items():
+        if provider.api_key_file is not None:
+            label, path = f"providers.{name}.api_key_file", beside(provider.api_key_file)
+            if provider.api_key is not None:
+                raise ConfigError(f"{label}: give either api_key or api_key_file.")
+            if not (key := _read_text(Path(path), f"{label}: {path}").strip()):
+                raise ConfigError(f"{label}: {path}: is empty.")
+            providers[name] = replace(provider, api_key=key, api_key_file=path)
+    paths = {key: beside(value) for key in _FILE_KEYS if (value := getattr(config.server, key))}
+    return replace(config, providers=providers, server=replace(config.server, **paths))
 
 
 def _expand(value: Any, environ: Mapping[str, str], path: str) -> Any:
@@ -110,7 +124,7 @@ def _expand(value: Any, environ: Mapping[str, str], path: str) -> Any:
     if isinstance(value, list):
         return [_expand(item, environ, path) for item in value]
     if not isinstance(value, str):
-        return value
+        return value.isoformat() if isinstance(value, date) else value
 
     def look_up(found: re.Match[str]) -> str:
         if not found[0].endswith("}") or not found[1].isidentifier():
@@ -143,74 +157,3 @@ def _with_default_provider(config: Config, upstream: str | None, first_party: bo
         base = providers.get(name) or Provider(upstream)
         providers[name] = replace(base, base_url=upstream, first_party=first_party or None)
     return replace(config, default_provider=name, providers=providers)
-
-
-def _check(config: Config) -> None:
-    for name, provider in config.providers.items():
-        _check_provider(f"providers.{name}", name, provider)
-    for name, combo in config.combos.items():
-        _check_combo(f"combos.{name}", combo, config)
-    secrets: dict[str, str] = {}
-    for name, key in config.keys.items():
-        _check_key(f"keys.{name}", key, config)
-        if (twin := secrets.setdefault(key.digest, name)) != name:
-            raise ConfigError(f"keys.{name}: is the same key as keys.{twin}. Make another with `seamline key {name}`.")
-    default = config.providers.get(config.default_provider or "")
-    if config.keys and default is not None and not default.api_key:
-        raise ConfigError(
-            f"providers.{config.default_provider}.api_key: missing. Client keys never go upstream, so with [keys] "
-            "the default provider needs its own."
-        )
-    if config.advisor.mode != "off":
-        model = config.advisor.model
-        if model is None:
-            raise ConfigError(
-                'advisor.model: missing. Name the model that advises, such as "anthropic/claude-opus-4-8".'
-            )
-        if model not in config.combos and ("/" in model or default is None):
-            _check_target("advisor.model", model, config)
-    state = config.server.state
-    if state is not None and not state.startswith(("redis://", "rediss://", "unix://")):
-        raise ConfigError("server.state: must be a redis://, rediss:// or unix:// URL.")
-    if config.server.metrics_port and config.server.metrics_port == config.server.port:
-        raise ConfigError("server.metrics_port: must differ from server.port. Leave it out to use one port.")
-
-
-def _check_provider(path: str, name: str, provider: Provider) -> None:
-    if not _NAME.fullmatch(name):
-        raise ConfigError(f"{path}: a name is up to 64 letters, digits, dots, hyphens and underscores.")
-    try:
-        parse_url(provider.base_url)
-    except ValueError as error:
-        raise ConfigError(f"{path}.base_url: {error}.") from None
-    if provider.api_key and not (provider.api_key.isascii() and provider.api_key.isprintable()):
-        raise ConfigError(f"{path}.api_key: may hold only printable ASCII. Paste it again.")
-    if provider.format != "anthropic" and provider.first_party:
-        raise ConfigError(f'{path}.first_party: only format = "anthropic" can be first-party. Remove it.')
-
-
-def _check_combo(path: str, combo: Combo, config: Config) -> None:
-    for target in combo.targets:
-        _check_target(f"{path}.targets", target, config)
-    if combo.weights is not None and combo.strategy != "balance":
-        raise ConfigError(f'{path}.weights: needs strategy = "balance".')
-    if combo.weights is not None and len(combo.weights) != len(combo.targets):
-        raise ConfigError(f"{path}.weights: give one for each of the {len(combo.targets)} targets.")
-
-
-def _check_target(path: str, target: str, config: Config) -> None:
-    provider, _, model = target.partition("/")
-    if not model:
-        raise ConfigError(f'{path}: "{target}" must be written provider/model.')
-    if provider not in config.providers:
-        raise ConfigError(f'{path}: no provider is named "{provider}". {nearest(provider, config.providers)}')
-
-
-def _check_key(path: str, key: Key, config: Config) -> None:
-    if (key.key is None) == (key.key_sha256 is None):
-        raise ConfigError(f"{path}: give exactly one of key and key_sha256.")
-    for provider in key.providers or ():
-        if provider not in config.providers:
-            raise ConfigError(
-                f'{path}.providers: no provider is named "{provider}". {nearest(provider, config.providers)}'
-            )

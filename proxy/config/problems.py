@@ -20,6 +20,7 @@ def nearest(name: str, known: Collection[str]) -> str:
 
 def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
     """Raise `ConfigError` for the first unknown or missing key. msgspec's own errors leave out table names."""
+    shape = _table_in(shape) or shape
     if not isinstance(shape, inspect.StructType | inspect.DictType):
         return
     if not isinstance(value, dict):
@@ -39,6 +40,11 @@ def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
     for name, field in fields.items():
         if field.required and name not in value:
             raise ConfigError(f"{prefix}{name}: missing. Add it, as {_describe(field.type)}.")
+
+
+def _table_in(shape: inspect.Type) -> inspect.Type | None:
+    options = shape.types if isinstance(shape, inspect.UnionType) else ()
+    return next((option for option in options if isinstance(option, inspect.StructType)), None)
 
 
 def check_value(value: Any, section: type[msgspec.Struct], name: str, label: str, *, strict: bool = False) -> Any:
@@ -64,6 +70,8 @@ def _describe(shape: inspect.Type) -> str:
             return "a number above 0" if above is not None else "a number from 0 up"
         case inspect.VarTupleType(item_type=item, min_length=least):
             return f"a {'non-empty ' if least else ''}list in [brackets], each item {_describe(item)}"
-        case inspect.StrType(pattern=pattern) if pattern:
-            return "64 hexadecimal digits"
+        case inspect.Metadata(extra_json_schema={"description": description}):
+            return str(description)
+        case inspect.StructType() | inspect.DictType():
+            return "a table in {braces}" + (" of strings" if isinstance(shape, inspect.DictType) else "")
     return "a non-empty string in quotes"

@@ -26,7 +26,11 @@ _KEYS = {_camel(name): name for name in Provider.__struct_fields__}
 
 
 def show_provider(name: str, provider: Provider) -> dict[str, Any]:
-    values = msgspec.structs.asdict(provider) | {"base_url": parse_url(provider.base_url).shown, "api_key": None}
+    values = msgspec.structs.asdict(provider) | {
+        "base_url": parse_url(provider.base_url).shown,
+        "api_key": None,
+        "headers": None,
+    }
     settings = {_camel(key): value for key, value in values.items() if value is not None}
     return {"name": name, **settings, "hasApiKey": provider.api_key is not None}
 

@@ -1,18 +1,25 @@
 """The shape of the config file. docs/configuration.md describes each key."""
 
 import hashlib
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from proxy.config.capabilities import Overrides
+
 MB = 1024 * 1024
 ANTHROPIC_URL = "https://api.anthropic.com"
+CLOUD_AUTHS = ("aws", "google", "azure")
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Filled = Annotated[str, Meta(min_length=1)]
+Dollars = Annotated[float, Meta(ge=0, le=1e9)]
+Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$", description="64 hexadecimal digits")]
+Moment = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d", description="a date, such as 2027-03-01")]
 
 CORE_TOOLS = (
     "Agent",
@@ -41,7 +48,13 @@ class Server(Section, frozen=True):
     workers: Count = 1
     metrics_port: Port | None = None
     admin_token: Filled | None = None
+    require_key: bool = False
+    tls_cert: Filled | None = None
+    tls_key: Filled | None = None
     state: Filled | None = None
+    ledger: Filled | None = None
+    ledger_days: Count = 90
+    capture: Filled | None = None
     repair: Literal["on", "observe", "off"] = "on"
     pause_turn: Literal["auto", "continue", "relay"] = "auto"
     tool_search: bool = True
@@ -57,6 +70,8 @@ class Server(Section, frozen=True):
     # A minute past the SDKs' own limit, so that a ten-minute unstreamed answer is never cut here.
     upstream_timeout_seconds: Seconds = 660
     client_timeout_seconds: Seconds = 300
+    # Longer than a load balancer's usual 60, so that it is the one to close an idle connection.
+    idle_timeout_seconds: Seconds = 120
     ping_seconds: Seconds = 15
     drain_seconds: Annotated[float, Meta(ge=0)] = 60
     cooldown_seconds: Seconds = 30
@@ -64,10 +79,19 @@ class Server(Section, frozen=True):
 
 
 class Provider(Section, frozen=True):
-    base_url: Filled
-    format: Literal["anthropic", "openai-chat", "openai-responses"] = "anthropic"
+    base_url: str = ""  # a cloud's follows from its region
+    format: Literal["anthropic", "openai-chat", "openai-responses", "bedrock", "vertex"] = "anthropic"
     api_key: Filled | None = None
-    auth: Literal["x-api-key", "bearer"] | None = None
+    api_key_file: Filled | None = None  # read into `api_key` when the config is loaded
+    auth: Literal["x-api-key", "bearer", "api-key", "aws", "google", "azure"] | None = None
+    headers: dict[str, str] | None = None
+    models: dict[str, Filled] | None = None
+    region: Filled | None = None
+    project: Filled | None = None
+    aws_service: Filled | None = None
+    capabilities: Overrides | None = None
+    cache_ttl_seconds: Seconds | None = None
+    price_factor: Annotated[float, Meta(ge=0, le=1000)] | None = None
     first_party: bool | None = None
     forward_advisor_tool: bool | None = None
     tool_search: Literal["inject", "keep", "expand"] | None = None
@@ -75,6 +99,20 @@ class Provider(Section, frozen=True):
     max_tokens_limit: Count | None = None
     reasoning_field: Literal["auto", "reasoning_content", "reasoning", "none"] | None = None
     send_effort: bool | None = None
+
+    @property
+    def has_credential(self) -> bool:
+        return self.api_key is not None or self.auth in CLOUD_AUTHS
+
+
+class Price(Section, frozen=True):
+    """Dollars for a million tokens."""
+
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
 
 
 class Combo(Section, frozen=True):
@@ -85,9 +123,32 @@ class Combo(Section, frozen=True):
 
 class Key(Section, frozen=True):
     key: Filled | None = None
-    key_sha256: Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    key_sha256: Sha256 | None = None
     models: tuple[str, ...] | None = None
     providers: tuple[str, ...] | None = None
+    paths: tuple[Filled, ...] | None = None
+    team: Filled | None = None
+    budget_usd: Dollars | None = None
+    budget_period: Literal["day", "week", "month"] = "month"
+    session_budget_usd: Dollars | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    max_streams: Count | None = None
+    expires: Moment | None = None
+    own_credential: bool = False
+    tool_search: bool = True
+
+    @property
+    def has_budget(self) -> bool:
+        return self.budget_usd is not None or self.session_budget_usd is not None
+
+    @property
+    def expires_at(self) -> float:
+        """A date means its start, and a time with no zone is UTC. Raises `ValueError` for one that does not exist."""
+        if self.expires is None:
+            return float("inf")
+        moment = datetime.fromisoformat(self.expires)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     @property
     def digest(self) -> str:
@@ -99,6 +160,7 @@ class Advisor(Section, frozen=True):
     model: Filled | None = None
     max_uses: Count = 3
     max_tokens: Count = 8192
+    undeclared: bool = False
 
 
 class Config(Section, frozen=True):
@@ -107,4 +169,5 @@ class Config(Section, frozen=True):
     providers: dict[str, Provider] = {}
     combos: dict[str, Combo] = {}
     keys: dict[str, Key] = {}
+    prices: dict[str, Price] = {}
     advisor: Advisor = field(default_factory=Advisor)

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from proxy.observe.record import Entry
+from proxy.observe.entry import Entry
 from proxy.wire.splice import encode
 
 

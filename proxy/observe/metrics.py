@@ -11,29 +11,38 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess, values
 
 from proxy.observe import record as labels
-from proxy.observe.record import Record, Tokens
+from proxy.observe.entry import Tokens
+from proxy.observe.record import Record
 from proxy.policy.advisor import DECISIONS
-from proxy.repairs.healing import CAUSES
+from proxy.providers.formats import HEAL_CAUSES
 from proxy.repairs.rules import RULE_NAMES
 from proxy.stream.pairing import EXCHANGE_OUTCOMES
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 OTHER = "other"
 _MOST_MODELS = 100
-_CONFIGURED: tuple[str, ...] = ()  # stands for the providers' names
+_CONFIGURED, _KEYS = ("<provider>",), ("<key>",)  # these stand for the names in the config
+_BY_CAUSE: dict[str, Iterable[str]] = {"cause": labels.MISS_CAUSES, "by": labels.MISS_CULPRITS}
 _BY_RULE: dict[str, Iterable[str]] = {"rule": RULE_NAMES, "applied": ("true", "false")}
 _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "requests": ("Client requests.", {"provider": _CONFIGURED, "lane": labels.LANES, "outcome": labels.OUTCOMES}),
     "bodies": ("Request bodies sent, once per target.", {"body": labels.BODIES}),
     "repairs": ("Requests in which a rule found damage.", _BY_RULE),
     "repaired_blocks": ("Blocks that a rule touched.", _BY_RULE),
-    "heals": ("Resends after an upstream's 400.", {"cause": CAUSES, "outcome": labels.HEAL_OUTCOMES}),
+    "heals": ("Resends after an upstream's 400.", {"cause": HEAL_CAUSES, "outcome": labels.HEAL_OUTCOMES}),
     "advisor_decisions": ("Advisor decisions, once per target.", {"decision": DECISIONS}),
     "advisor_exchanges": ("Advisor exchanges in responses.", {"outcome": EXCHANGE_OUTCOMES}),
     "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
     "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),
     "faults": ("Bugs in the proxy that were caught.", {"stage": labels.FAULT_STAGES}),
     "config_reloads": ("Config reloads, in each worker.", {"outcome": ("ok", "failed")}),
+    "task_restarts": ("Background tasks that died and were started again.", {}),
+    "log_dropped": ("Log lines dropped because nothing read them.", {}),
+    "ledger_dropped": ("Ledger rows dropped because the store took none.", {}),
+    "cost_usd": ("Dollars spent.", {"key": _KEYS, "provider": _CONFIGURED, "model": (OTHER,)}),
+    "limited": ("Requests refused by a key's limit.", {"key": _KEYS, "limit": labels.LIMITS}),
+    "cache_misses": ("Turns that missed the prompt cache.", _BY_CAUSE),
+    "cache_lost_usd": ("Dollars that those misses cost.", _BY_CAUSE),
     "tokens": (
         "Tokens, as upstreams report them.",
         {
@@ -81,21 +90,32 @@ class Metrics:
         self.tasks = total("tasks", "Tasks on the event loops.")
         self.held_bytes = total("held_bytes", "Request bytes in memory.", "budget")
         self.state_disconnected = total("state_disconnected", "Workers that cannot reach the shared state.")
+        self.budget_remaining = Gauge(
+            "seamline_budget_remaining_usd",
+            "What is left of a key's budget.",
+            ["key"],
+            registry=registry,
+            multiprocess_mode="livemostrecent",
+        )
+        self.budget = Gauge(
+            "seamline_budget_usd", "A key's budget.", ["key"], registry=registry, multiprocess_mode="livemostrecent"
+        )
         self.loop_lag = Gauge(
             "seamline_loop_lag_seconds", "The worst recent timer delay.", registry=registry, multiprocess_mode="livemax"
         )
 
-    def start_at_zero(self, providers: Iterable[str]) -> None:
+    def start_at_zero(self, providers: Iterable[str], keys: Iterable[str] = ()) -> None:
         """A rate misses the first event of a series that did not exist before it."""
-        names = (*providers, OTHER)
+        names: dict[Iterable[str], Iterable[str]] = {_CONFIGURED: (*providers, OTHER), _KEYS: (*keys, OTHER)}
         for name, (_, choices) in _COUNTERS.items():
-            for combination in product(*(choice or names for choice in choices.values())):
+            for combination in product(*(names.get(tuple(choice), choice) for choice in choices.values())):
                 self.count(name, combination, 0)
 
-    def count(self, name: str, label_values: tuple[str, ...], amount: int = 1) -> None:
+    def count(self, name: str, label_values: tuple[str, ...], amount: float = 1) -> None:
         child = self._children.get((name, label_values))
         if child is None:
-            child = self._children[name, label_values] = self._counters[name].labels(*label_values)
+            counter = self._counters[name]
+            child = self._children[name, label_values] = counter.labels(*label_values) if label_values else counter
         child.inc(amount)
 
     def observe(self, records: Sequence[tuple[Record, list[Tokens]]]) -> None:

@@ -1,10 +1,10 @@
-"""What is kept about one request. It holds no prompt text and no credential."""
+"""What is kept about one request. Metrics, log lines, spans and ledger rows are all made from it."""
 
-from datetime import UTC, datetime
+from typing import Any
 
 from msgspec import Struct
 
-from proxy.stream.usage import ADVISOR_ITERATION, Spend
+from proxy.stream.usage import Spend
 
 OUTCOMES = ("ok", "upstream-error", "rejected", "overloaded", "unreachable", "timeout", "cut", "cancelled", "fault")
 LANES = ("native", "translated", "other")
@@ -23,13 +23,18 @@ FAILOVER_CAUSES = (
 HEAL_OUTCOMES = ("healed", "failed")
 PAUSE_OUTCOMES = ("continued", "relayed-limit", "relayed-failure", "relayed-budget")
 FAULT_STAGES = ("advisor", "tool-search", "healing", "repair", "other")
+LIMITS = ("budget", "session-budget", "reserved", "requests", "tokens", "streams")
+MISS_CAUSES = (
+    *("expired", "target-changed", "model-changed", "tools-changed", "system-changed", "settings-changed"),
+    *("history-changed", "marker-missing", "unexplained"),
+)
+MISS_CULPRITS = ("client", "seamline", "idle", "upstream")
 TOKEN_KINDS = {
     "input_tokens": "input",
     "output_tokens": "output",
     "cache_read_input_tokens": "cache_read",
     "cache_creation_input_tokens": "cache_write",
 }
-_LONGEST_MODEL = 100
 
 
 class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):
@@ -42,86 +47,45 @@ class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):
     failure: str = ""
     request_id: str = ""
     ms: float = 0.0
+    at_ms: float = 0.0  # when it began, from the client's request
 
 
-class Tokens(Struct, gc=False):
-    provider: str
-    model: str
-    role: str
-    counts: dict[str, int]
+class Record(Struct, gc=False):
+    """Text that came from a client is as it came: whoever stores it must cap it."""
 
-
-class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
-    """A line of the request log."""
-
-    time: datetime
+    id: str
     path: str
-    key: str | None
-    model: str | None
-    lane: str
-    provider: str | None
-    status: int
-    outcome: str
-    reasons: list[str]
-    attempts: list[Attempt]
-    overhead_ms: float | None
-    first_byte_ms: float | None
-    total_ms: float
-    usage: list[Tokens]
-    error: str = ""
-
-
-class Record:
-    __slots__ = (
-        "attempts", "counts", "error", "first_byte", "key", "lane", "model", "outcome", "overhead", "path", "provider",
-        "reasons", "seconds", "spends", "started", "status", "time",
-    )  # fmt: skip
-
-    def __init__(self, path: str, started: float, time: float) -> None:
-        self.path, self.started, self.time = path, started, time
-        self.key = self.model = self.provider = self.error = ""
-        self.lane = "other"
-        self.outcome = "cancelled"  # until something else is known
-        self.status = 0
-        self.first_byte: float | None = None
-        self.overhead: float | None = None
-        self.seconds = 0.0
-        self.reasons: list[str] = []
-        self.attempts: list[Attempt] = []
-        self.spends: list[Spend] = []
-        self.counts: list[tuple[str, tuple[str, ...], int]] = []
+    started: float  # on the monotonic clock
+    time: float
+    key: str = ""
+    team: str = ""
+    owner: int = 0  # tells callers apart within this process, also where there are no keys
+    session: str = ""
+    agent: str = ""
+    address: str = ""
+    user_agent: str = ""
+    traceparent: str = ""
+    model: str = ""
+    max_tokens: int | None = None
+    streams: bool = False
+    lane: str = "other"
+    provider: str = ""
+    outcome: str = "cancelled"  # until something else is known
+    status: int = 0
+    error: str = ""  # Seamline's own
+    upstream_error: bytes = b""  # in the API's envelope, with keys masked. It may quote the request
+    refused_body: bytes | None = None  # the client's, if an upstream's 400 ended it and `capture` is set
+    first_byte: float | None = None
+    overhead: float | None = None
+    seconds: float = 0.0
+    reasons: list[str] = []
+    attempts: list[Attempt] = []
+    spends: list[Spend] = []  # of every attempt, whatever became of it
+    counts: list[tuple[str, tuple[str, ...], int]] = []
+    fingerprint: Any = None  # for the cache diagnosis
 
     def count(self, counter: str, *labels: str, amount: int = 1) -> None:
         self.counts.append((counter, labels, amount))
-
-    def tokens(self) -> list[Tokens]:
-        tokens = []
-        for spend in self.spends:
-            for entry in spend.iterations() if "iterations" in spend.usage else (spend.usage,):
-                model = str(entry.get("model") or spend.model)[:_LONGEST_MODEL]
-                role = "advisor" if spend.is_advisor or entry.get("type") == ADVISOR_ITERATION else "executor"
-                counts = {kind: n for name, kind in TOKEN_KINDS.items() if type(n := entry.get(name)) is int and n > 0}
-                tokens.append(Tokens(spend.provider, model, role, counts))
-        return tokens
-
-    def entry(self, tokens: list[Tokens]) -> Entry:
-        return Entry(
-            datetime.fromtimestamp(self.time, UTC),
-            self.path[:200],
-            self.key or None,
-            self.model[:_LONGEST_MODEL] or None,
-            self.lane,
-            self.provider or None,
-            self.status,
-            self.outcome,
-            self.reasons and list(dict.fromkeys(self.reasons)),
-            self.attempts,
-            self.overhead and milliseconds(self.overhead),
-            self.first_byte and milliseconds(self.first_byte),
-            milliseconds(self.seconds),
-            tokens,
-            self.error,
-        )
 
 
 def milliseconds(seconds: float) -> float:

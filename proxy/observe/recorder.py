@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from proxy.observe.entry import entry_of, tokens_of
 from proxy.observe.history import History
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
@@ -36,9 +37,9 @@ class Recorder:
         records, self._waiting = self._waiting, []
         if not records:
             return
-        counted = [(record, record.tokens()) for record in records]
+        counted = [(record, tokens_of(record)) for record in records]
         self.metrics.observe(counted)
-        entries = [record.entry(tokens) for record, tokens in counted]
+        entries = [entry_of(record, tokens) for record, tokens in counted]
         lines = list(map(encode, entries))
         self.history.add(lines)
         self.log.requests(entries, lines)

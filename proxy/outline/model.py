@@ -4,6 +4,8 @@ Traits are bits, set while a message is read and gathered upwards, so that a rul
 one `&`. They are plain ints because `enum.IntFlag` operators run in Python.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 from proxy.wire.splice import Member
@@ -74,6 +76,9 @@ class Message(Struct, gc=False):
     start: int = -1
     end: int = -1
     raw: bytes | None = None  # only if it differs from the client's bytes
+    # Filled in on first use, and so kept for the conversation's later turns.
+    digest: Any = None  # for the cache diagnosis
+    memo: Any = None  # its translation
 
     @property
     def is_setting(self) -> bool:
@@ -98,6 +103,8 @@ class Envelope(Struct):
     fallback_models: tuple[str | None, ...]  # `None` for one that the request leaves to the API
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
+    digest: Any = None  # as on a message
+    memo: Any = None
 
 
 class Outline(Struct):

@@ -11,9 +11,10 @@ from proxy.outline import model as m
 from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Tool
 from proxy.policy.own_advisor import FUNCTION, Allowance, allowance, unfold_consultations
+from proxy.providers.base import Provider
 from proxy.repairs.removal import edit_blocks, remove_blocks, remove_tools
 from proxy.repairs.server_pairs import remove_pairs
-from proxy.routing.table import Destination, Lane, RoutingTable, Scope
+from proxy.routing.table import Lane, RoutingTable, Scope
 from proxy.wire.splice import edit_object, encode, field, fields
 
 SHADOWED = "advisor-tool-shadowed-by-proxy-advisor"
@@ -33,16 +34,16 @@ class Ruling(Struct):
 
 
 def apply_advisor_policy(
-    draft: Draft, table: RoutingTable, scope: Scope, destination: Destination, lane: Lane, *, refused: bool
+    draft: Draft, table: RoutingTable, scope: Scope, provider: Provider, lane: Lane, *, refused: bool
 ) -> Ruling:
     """`refused`: this upstream has already turned the declaration down."""
-    takes_advisor = destination.takes_advisor and not refused
+    takes_advisor = provider.capabilities.advisor and not refused
     if not (draft.traits | draft.preamble_traits) & m.ADVISOR:
         if not takes_advisor:
             _drop_beta(draft)
         return Ruling(None, takes_advisor, is_declared=False)
     declarations = [tool for tool in draft.declared_tools() if tool.traits & m.ADVISOR]
-    if declarations and _is_shadowed(draft, table, scope, destination):
+    if declarations and _is_shadowed(draft, table, scope, provider):
         allowed = allowance(draft, declarations[-1], table.config.advisor)
         _shadow(draft, declarations, offer=allowed is not None)
         return Ruling(SHADOWED, False, True, allowed)
@@ -66,8 +67,8 @@ def _has_own_function(draft: Draft) -> bool:
     return any(tool.name == advisor_shape.NAME and not tool.traits & m.ADVISOR for tool in draft.declared_tools())
 
 
-def _is_shadowed(draft: Draft, table: RoutingTable, scope: Scope, destination: Destination) -> bool:
-    if table.advisor is None or (table.config.advisor.mode == "fallback" and destination.takes_advisor):
+def _is_shadowed(draft: Draft, table: RoutingTable, scope: Scope, provider: Provider) -> bool:
+    if table.advisor is None or (table.config.advisor.mode == "fallback" and provider.capabilities.advisor):
         return False
     # A thread's history is upstream, where the proxy can neither read it nor rewrite its own pairs.
     return (

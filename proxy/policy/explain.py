@@ -72,7 +72,7 @@ def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = No
     plan = plan_attempt(ask, table, target, observer=observe)
     if plan.faults:
         raise next(iter(plan.faults.values()))
-    return Explanation(target.name, findings, b"".join(plan.body))
+    return Explanation(target.name, findings, b"".join(plan.request.body))
 
 
 def _surrogate_finding(body: bytes, position: int, draft: Draft) -> Finding:

@@ -1,24 +1,27 @@
 """Builds what one target is sent, from the client's original bytes. `_STAGES` alone states the order of the edits."""
 
 from collections.abc import Iterable
-from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from proxy.errors import ApiError
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
+from proxy.outline.blocks import read_message
 from proxy.outline.draft import Draft
-from proxy.outline.model import Message, Outline
+from proxy.outline.model import Outline
 from proxy.policy import advisor, tool_search
 from proxy.policy.advisor import Ruling
-from proxy.repairs.healing import NO_REFUSALS, Refusals, leave_out_refused
+from proxy.providers.base import Order, Outbound
+from proxy.repairs import healing
+from proxy.repairs.healing import NO_LESSONS, Lessons
 from proxy.repairs.rules import LONE_SURROGATE, RULES, RULES_BEFORE_TRANSLATION, Observer, repair
 from proxy.repairs.server_pairs import pending_advisor_calls
 from proxy.routing.table import Lane, RoutingTable, Scope, Target
+from proxy.stream.message import Json
 from proxy.stream.pairing import UNCHECKED, Watch
-from proxy.translate.formats import Translation, translate_request
-from proxy.wire.splice import Buffer, encode
+from proxy.wire.splice import encode
 
 
 class Ask(Struct):
@@ -30,19 +33,20 @@ class Ask(Struct):
     betas: tuple[str, ...]
     scope: Scope
     lane: Lane
+    counts_tokens: bool = False
+    query: str = ""  # with its question mark
+    may_inject: bool = True  # neither the key nor the client has declined tool search
+    user_agent: bytes = b""
 
 
 class Plan(Struct):
-    betas: tuple[str, ...] = ()
-    body: list[Buffer] = []
-    kind: Literal["identical", "spliced", "translated"] = "identical"
-    draft: Draft | None = None
+    draft: Draft
+    request: Outbound = field(default_factory=lambda: Outbound("", []))  # filled in last
     ruling: Ruling | None = None
     watch: Watch = UNCHECKED
     reasons: list[str] = []  # what was changed
     repairs: dict[str, int] = {}  # found, whether or not they were applied
     injected: bool = False
-    translation: Translation | None = None
     faults: dict[str, Exception] = {}  # by stage
 
 
@@ -50,16 +54,15 @@ class _Job(Struct):
     ask: Ask
     table: RoutingTable
     target: Target
-    refusals: Refusals
-    may_inject: bool
-    so_far: Message | None
+    lessons: Lessons
+    so_far: Json | None
     observer: Observer | None
 
 
 def _advisor_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     ask, target = job.ask, job.target
-    refused = target.model in job.refusals.advisor_for
-    ruling = advisor.apply_advisor_policy(draft, job.table, ask.scope, target.destination, ask.lane, refused=refused)
+    refused = healing.ADVISOR in job.lessons
+    ruling = advisor.apply_advisor_policy(draft, job.table, ask.scope, target.provider, ask.lane, refused=refused)
     if ruling.allowance and job.so_far is not None and draft.envelope.forced_tool == advisor_shape.NAME:
         advisor.release_tool_choice(draft)  # or the executor could never do anything else
     plan.ruling = ruling
@@ -69,24 +72,32 @@ def _advisor_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
 
 
 def _tool_search_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
-    mode, settings = job.target.destination.tool_search, job.table.server
+    mode, settings = job.target.provider.tool_search, job.table.server
     if mode == "expand":
         return (tool_search.EXPANDED,) if tool_search.expand(draft) else ()
-    plan.injected = mode == "inject" and settings.tool_search and job.may_inject and tool_search.inject(draft, settings)
+    is_declined = not job.ask.may_inject or job.ask.counts_tokens or healing.INJECTION in job.lessons
+    plan.injected = (
+        mode == "inject" and settings.tool_search and not is_declined and tool_search.inject(draft, settings)
+    )
     return (tool_search.INJECTED,) if plan.injected else ()
 
 
 def _past_refusals(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
-    return () if job.refusals is NO_REFUSALS else [f"healed-{c}" for c in leave_out_refused(draft, job.refusals)]
+    causes = healing.apply_lessons(draft, job.lessons, job.target.provider.heals) if job.lessons else ()
+    return [f"healed-{cause}" for cause in causes]
+
+
+def _adaptation(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
+    return job.target.provider.adapt(draft, job.lessons)
 
 
 def _repairs(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
-    mode, destination = job.table.server.repair, job.target.destination
+    mode, capabilities = job.table.server.repair, job.target.provider.capabilities
     if mode == "off":
         return ()
-    rules = RULES if destination.speaks_anthropic else RULES_BEFORE_TRANSLATION
+    rules = RULES if capabilities.runs_claude else RULES_BEFORE_TRANSLATION
     subject = draft if mode == "on" else draft.copy()
-    plan.repairs = repair(subject, first_party=destination.is_first_party, rules=rules, observer=job.observer)
+    plan.repairs = repair(subject, first_party=capabilities.is_strict, rules=rules, observer=job.observer)
     if job.ask.lone_surrogates:
         plan.repairs[LONE_SURROGATE] = job.ask.lone_surrogates
     return plan.repairs if mode == "on" else ()
@@ -97,6 +108,7 @@ _STAGES = (
     ("advisor", _advisor_policy),
     ("tool-search", _tool_search_policy),
     ("healing", _past_refusals),
+    ("other", _adaptation),
     ("repair", _repairs),
 )
 
@@ -106,35 +118,32 @@ def plan_attempt(
     table: RoutingTable,
     target: Target,
     *,
-    refusals: Refusals = NO_REFUSALS,
-    may_inject: bool = True,
-    so_far: Message | None = None,
+    lessons: Lessons = NO_LESSONS,
+    so_far: Json | None = None,
     observer: Observer | None = None,
 ) -> Plan:
-    """`so_far` is the assistant's content in a turn that is being continued."""
-    plan, draft = _run_stages(_Job(ask, table, target, refusals, may_inject, so_far, observer), {})
+    """`so_far` is the message that the client has had, in a turn that is being continued."""
+    plan = _run_stages(_Job(ask, table, target, lessons, so_far, observer), {})
     if plan.ruling is None and ask.scope.limits_models:
         raise ApiError(500, "Seamline failed while checking the key's scope, so the request was not sent.")
-    plan.draft, plan.betas, plan.watch = draft, draft.betas, _watch(plan.ruling, draft)
-    destination = target.destination
-    if not destination.speaks_anthropic:
-        plan.translation, body = translate_request(b"".join(draft.render()), destination.name, destination.settings)
-        plan.body, plan.kind = [body], "translated"
-        plan.reasons += plan.translation.dropped
-    elif draft.is_changed or (ask.lone_surrogates and table.server.repair == "on"):
-        plan.body, plan.kind = draft.render(), "spliced"
-    else:
-        plan.body = [ask.body]
+    plan.watch = _watch(plan.ruling, plan.draft)
+    original = None if ask.lone_surrogates and table.server.repair == "on" else ask.body
+    model = target.provider.model_id(target.model)
+    order = Order(plan.draft, original, model, ask.counts_tokens, ask.query, lessons, table.largest_event)
+    plan.request = target.provider.encode(order)
+    plan.reasons += plan.request.reasons
     return plan
 
 
-def _run_stages(job: _Job, faults: dict[str, Exception]) -> tuple[Plan, Draft]:
+def _run_stages(job: _Job, faults: dict[str, Exception]) -> Plan:
     """A bug in a stage must not fail the request, so the work starts over without that stage."""
-    plan, draft = Plan(faults=faults), Draft(job.ask.outline, job.ask.betas)
+    draft = Draft(job.ask.outline, job.ask.betas)
+    plan = Plan(draft, faults=faults)
     if job.so_far is not None:
-        draft.set_messages([*draft.messages, job.so_far])
-    if job.target.model != draft.envelope.model:
-        draft.set_member("model", encode(job.target.model))
+        raw = encode({"role": "assistant", "content": job.so_far["content"]})
+        draft.set_messages([*draft.messages, replace(read_message(raw), raw=raw)])
+    if (model := job.target.provider.model_id(job.target.model)) != draft.envelope.model:
+        draft.set_member("model", encode(model))
     for name, stage in _STAGES:
         before = draft.copy() if job.observer else draft
         try:
@@ -147,7 +156,7 @@ def _run_stages(job: _Job, faults: dict[str, Exception]) -> tuple[Plan, Draft]:
             plan.reasons += reasons
             if job.observer and stage is not _repairs:  # which reports rule by rule
                 job.observer(plan.reasons[-1], before, draft)
-    return plan, draft
+    return plan
 
 
 def _watch(ruling: Ruling | None, sent: Draft) -> Watch:

@@ -1,9 +1,8 @@
-"""Damage that shows only in an upstream's 400: which 400s can be healed, and what the resend leaves out."""
+"""Damage that shows only in an upstream's refusal. A heal is a row: what the error looks like, and the edit."""
 
 import re
-
-from msgspec import Struct
-from msgspec.structs import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
@@ -19,77 +18,110 @@ REPEATED_IDS = "repeated-tool-id"
 BLANK_TEXT = "blank-text"
 THINKING = "thinking-refused"
 INJECTION = "injection-refused"
-CAUSES = (ADVICE, ADVISOR, REPEATED_IDS, BLANK_TEXT, THINKING, INJECTION)
-
-_WORDINGS = {
-    ADVICE: re.compile("Advisor tool result content could not be processed"),
-    ADVISOR: re.compile(r"cannot be used as an advisor|Input tag 'advisor_|Unexpected value.*advisor-tool-"),
-    REPEATED_IDS: re.compile("`tool_use` ids must be unique"),
-    BLANK_TEXT: re.compile("text content blocks must (?:contain non-whitespace text|be non-empty)"),
-    THINKING: re.compile("Invalid `signature` in `thinking` block|Invalid `data` in `redacted_thinking` block"),
-}
+ALWAYS = ("*",)  # the lesson of a heal that names nothing in particular
 _PATH_INDEX = re.compile(r"(?<=\.)\d+")
 
+Lessons = Mapping[str, frozenset[str]]
+"""What one model has refused in one conversation, by cause. Blocks are named, so that newer ones still go."""
 
-class Refusals(Struct, frozen=True, omit_defaults=True):
-    """What one provider has refused in one conversation. Blocks are named, so that newer ones still go."""
-
-    thinking: frozenset[int] = frozenset()  # seals
-    advice: frozenset[str] = frozenset()  # call ids
-    advisor_for: frozenset[str] = frozenset()  # executor models
-    repeated_ids: bool = False
-    blank_text: bool = False
+NO_LESSONS: Lessons = {}
 
 
-NO_REFUSALS = Refusals()
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    status: int
+    message: str
+    code: str
+    sent: Draft
+    known: Lessons  # under which it was sent
 
 
-def diagnose(error: str, sent: Draft, model: str, known: Refusals, *, injected: bool) -> tuple[str, Refusals] | None:
-    """The cause of a 400 and all that a resend must leave out, or `None` if a resend would be no different."""
-    cause = next((cause for cause, wording in _WORDINGS.items() if wording.search(error)), None)
-    if cause == THINKING and sent.envelope.sets_block_binding and "bound to a different conversation" in error:
-        return None
-    refusals = known
-    if cause == THINKING:
-        refusals = replace(known, thinking=known.thinking | {block.seal for _, block in sent.find(m.THINKING)})
-    elif cause == ADVICE:
-        refusals = replace(known, advice=known.advice | {block.id for _, block in sent.find(m.REDACTED)})
-    elif cause == ADVISOR and _mentions_advisor(sent):
-        refusals = replace(known, advisor_for=known.advisor_for | {model})
-    elif cause == REPEATED_IDS and _rename_repeats(sent.copy()):
-        refusals = replace(known, repeated_ids=True)
-    elif cause == BLANK_TEXT and remove_blank_text(sent.copy()):
-        refusals = replace(known, blank_text=True)
-    if cause is not None and refusals != known:
-        return cause, refusals
-    return (INJECTION, known) if injected and may_be_injection(error) else None
+@dataclass(frozen=True, slots=True)
+class Heal:
+    cause: str
+    wording: str  # a pattern, found in the error's message or code
+    # Applies a lesson, and says whether that changed the draft. With none, a policy or a provider reads the lesson.
+    edit: Callable[[Draft, frozenset[str]], object] | None = None
+    # What to remember; nothing if a resend would be no different. With none, `ALWAYS` if the edit changes anything.
+    learn: Callable[[Refusal], Iterable[str]] | None = None
+    statuses: tuple[int, ...] = (400,)
+
+    def lesson(self, refusal: Refusal) -> Iterable[str]:
+        if refusal.status not in self.statuses or not re.search(self.wording, f"{refusal.message}\n{refusal.code}"):
+            return ()
+        if self.learn is not None:
+            return self.learn(refusal)
+        return ALWAYS if self.edit is None or self.edit(refusal.sent.copy(), frozenset(ALWAYS)) else ()
 
 
-def may_be_injection(error: str) -> bool:
-    return "prompt is too long" not in error
+def _is_clients_own_choice(refusal: Refusal) -> bool:
+    return refusal.sent.envelope.sets_block_binding and "bound to a different conversation" in refusal.message
+
+
+def _thinking_sent(refusal: Refusal) -> Iterable[str]:
+    return () if _is_clients_own_choice(refusal) else (str(block.seal) for _, block in refusal.sent.find(m.THINKING))
+
+
+def _without_thinking(draft: Draft, seals: frozenset[str]) -> int:
+    return remove_blocks(draft, (place for place, block in draft.find(m.THINKING) if str(block.seal) in seals))
+
+
+def _advisor_sent(refusal: Refusal) -> Iterable[str]:
+    sent = refusal.sent
+    is_mentioned = (sent.traits | sent.preamble_traits) & m.ADVISOR or any(map(advisor_shape.is_beta, sent.betas))
+    return ALWAYS if is_mentioned else ()
+
+
+HEALS = (
+    Heal(
+        THINKING,
+        "Invalid `signature` in `thinking` block|Invalid `data` in `redacted_thinking` block",
+        _without_thinking,
+        _thinking_sent,
+    ),
+    Heal(
+        ADVICE,
+        "Advisor tool result content could not be processed",
+        lambda draft, ids: remove_pairs(draft, lambda pair: pair.traits & m.REDACTED and pair.block.id in ids),
+        lambda refusal: (block.id for _, block in refusal.sent.find(m.REDACTED)),
+    ),
+    Heal(
+        ADVISOR,
+        r"cannot be used as an advisor|Input tag 'advisor_|Unexpected value.*advisor-tool-",
+        None,
+        _advisor_sent,
+    ),
+    Heal(
+        REPEATED_IDS,
+        "`tool_use` ids must be unique",
+        lambda draft, _: rename_tool_ids(draft, illegal=False, across_turns=True),
+    ),
+    Heal(
+        BLANK_TEXT,
+        "text content blocks must (?:contain non-whitespace text|be non-empty)",
+        lambda draft, _: remove_blank_text(draft),
+    ),
+)
+
+
+def diagnose(refusal: Refusal, heals: Sequence[Heal], *, injected: bool) -> Lessons:
+    """The lessons that this refusal adds to, each whole. Every row that fits has its say."""
+    learned: dict[str, frozenset[str]] = {}
+    for heal in heals:
+        known = learned.get(heal.cause) or refusal.known.get(heal.cause, frozenset())
+        if (grown := known.union(heal.lesson(refusal))) != known:
+            learned[heal.cause] = grown
+    may_be_injection = injected and refusal.status == 400 and "prompt is too long" not in refusal.message
+    if not learned and may_be_injection and not _is_clients_own_choice(refusal):
+        return {INJECTION: frozenset(ALWAYS)}
+    return learned
+
+
+def apply_lessons(draft: Draft, lessons: Lessons, heals: Sequence[Heal]) -> list[str]:
+    """Leave out what is known to be refused; return the causes that changed the draft."""
+    return [h.cause for h in heals if h.edit is not None and h.cause in lessons and h.edit(draft, lessons[h.cause])]
 
 
 def is_same_error(first: str, second: str) -> bool:
     """A mend can shift the indexes in an error's path without changing what is wrong."""
     return _PATH_INDEX.sub("", first) == _PATH_INDEX.sub("", second)
-
-
-def leave_out_refused(draft: Draft, refusals: Refusals) -> list[str]:
-    """Apply what is known to be refused; return the causes that changed the draft."""
-    thinking = (place for place, block in draft.find(m.THINKING) if block.seal in refusals.thinking)
-    changes = {
-        THINKING: refusals.thinking and remove_blocks(draft, thinking),
-        ADVICE: refusals.advice
-        and remove_pairs(draft, lambda p: p.traits & m.REDACTED and p.block.id in refusals.advice),
-        REPEATED_IDS: refusals.repeated_ids and _rename_repeats(draft),
-        BLANK_TEXT: refusals.blank_text and remove_blank_text(draft),
-    }
-    return [cause for cause, count in changes.items() if count]
-
-
-def _mentions_advisor(draft: Draft) -> bool:
-    return bool((draft.traits | draft.preamble_traits) & m.ADVISOR) or any(map(advisor_shape.is_beta, draft.betas))
-
-
-def _rename_repeats(draft: Draft) -> int:
-    return rename_tool_ids(draft, illegal=False, across_turns=True)

@@ -11,7 +11,7 @@ from proxy.errors import ApiError
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
 from proxy.outline.model import Outline, Tool
-from proxy.routing.table import Destination, Route, Scope, Target
+from proxy.routing.table import Route, Scope, Target
 
 _FAILOVER_CAUSES = {
     401: "auth",
@@ -22,7 +22,6 @@ _FAILOVER_CAUSES = {
     429: "rate-limit",
     529: "overloaded",
 }
-_FIRST_PARTY_TOOLS = ("web_search", "web_fetch")
 
 
 def failover_cause(status: int, failure: str) -> str:
@@ -55,16 +54,12 @@ def allowed_targets(route: Route, scope: Scope, outline: Outline) -> Sequence[Ta
     if outline.envelope.has_mcp_servers:
         required.append(Tool("mcp_servers", "", m.TYPED, ""))
     for tool in required:
-        targets = [target for target in targets if _can_run(target.destination, tool)]
+        targets = [target for target in targets if target.provider.capabilities.can_run(tool)]
         if not targets:
             raise ApiError(
                 400, f'No target of "{route.name[:100]}" can run the tool {tool.name or tool.type} ({tool.type}).'
             )
     return targets
-
-
-def _can_run(destination: Destination, tool: Tool) -> bool:
-    return destination.is_first_party if tool.type.startswith(_FIRST_PARTY_TOOLS) else destination.speaks_anthropic
 
 
 def by_rendezvous(targets: Sequence[Target], conversation: bytes) -> list[Target]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from proxy.repairs.healing import NO_REFUSALS, Refusals
+from proxy.repairs.healing import NO_LESSONS, Lessons
 from proxy.routing.table import Target
 
 _TABLE_BYTES = 16 * 1024 * 1024
@@ -14,7 +14,7 @@ _ENTRY_BYTES = 300
 _LONGEST_COOLDOWN = 3600.0
 _PIN_SECONDS = 3600.0
 _REFUSAL_SECONDS = 24 * 3600.0
-_decode_refusals = msgspec.json.Decoder(Refusals).decode
+_decode_refusals = msgspec.json.Decoder(dict[str, frozenset[str]]).decode
 
 Publisher = Callable[[str, str, bytes, float], None]
 
@@ -66,9 +66,8 @@ class Memory:
     def __init__(self) -> None:
         self.cooldowns = Table("cooldown")
         self.pins = Table("pin")
-        self.refusals = Table("refusals")
-        self.no_injection = Table("no-injection")
-        self.tables = {table.name: table for table in (self.cooldowns, self.pins, self.refusals, self.no_injection)}
+        self.refusals = Table("lessons")
+        self.tables = {table.name: table for table in (self.cooldowns, self.pins, self.refusals)}
 
     def cool(self, target: Target, seconds: float) -> None:
         if seconds > 0:
@@ -81,15 +80,12 @@ class Memory:
     def pin(self, key: str, target: Target) -> None:
         self.pins.put(key, target.name.encode(), _PIN_SECONDS)
 
-    def recall_refusals(self, key: str) -> Refusals:
+    def recall_refusals(self, key: str) -> Lessons:
         stored = self.refusals.get(key)
         try:
-            return _decode_refusals(stored) if stored else NO_REFUSALS
+            return _decode_refusals(stored) if stored else NO_LESSONS
         except ValueError:
-            return NO_REFUSALS
+            return NO_LESSONS
 
-    def remember_refusals(self, key: str, refusals: Refusals) -> None:
+    def remember_refusals(self, key: str, refusals: Lessons) -> None:
         self.refusals.put(key, msgspec.json.encode(refusals), _REFUSAL_SECONDS)
-
-    def remember_no_injection(self, target: Target) -> None:
-        self.no_injection.put(target.name, b"1", _REFUSAL_SECONDS)

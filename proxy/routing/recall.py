@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from proxy.outline.model import Outline
-from proxy.repairs.healing import NO_REFUSALS, Refusals
+from proxy.repairs.healing import NO_LESSONS, Lessons
 from proxy.routing.choice import by_rendezvous, is_in_tool_loop
 from proxy.routing.conversation import conversation_id, digest, preamble_digest
-from proxy.routing.headers import Caller
 from proxy.routing.memory import Memory
 from proxy.routing.table import Route, Scope, Target
+from proxy.wire.headers import Caller
 
 
 class Recall:
@@ -39,17 +39,11 @@ class Recall:
         elif self._memory.pins.entries:
             self._memory.pins.forget(self._pin_key())
 
-    def refusals(self, target: Target) -> Refusals:
-        return self._memory.recall_refusals(self._refusal_key(target)) if self._memory.refusals.entries else NO_REFUSALS
+    def lessons(self, target: Target) -> Lessons:
+        return self._memory.recall_refusals(self._refusal_key(target)) if self._memory.refusals.entries else NO_LESSONS
 
-    def may_inject(self, target: Target) -> bool:
-        return not (self._memory.no_injection.entries and self._memory.no_injection.get(target.name))
-
-    def remember(self, target: Target, refusals: Refusals, *, no_injection: bool) -> None:
-        if refusals != NO_REFUSALS:
-            self._memory.remember_refusals(self._refusal_key(target), refusals)
-        if no_injection:
-            self._memory.remember_no_injection(target)
+    def remember(self, target: Target, lessons: Lessons) -> None:
+        self._memory.remember_refusals(self._refusal_key(target), lessons)
 
     @cached_property
     def _conversation(self) -> bytes:
@@ -64,6 +58,4 @@ class Recall:
     def _refusal_key(self, target: Target) -> str:
         # With no client keys, the caller's own credential is what tells one account from another.
         account = self._scope.name.encode() or b" ".join(self._caller.credentials)
-        return digest(
-            account, target.destination.name.encode(), self._conversation, preamble_digest(self._outline)
-        ).hex()
+        return digest(account, target.name.encode(), self._conversation, preamble_digest(self._outline)).hex()

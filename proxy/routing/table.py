@@ -1,4 +1,4 @@
-"""A config, resolved into the destinations, routes and scopes that requests use."""
+"""A config, resolved into the providers, routes and scopes that requests use."""
 
 import fnmatch
 import hashlib
@@ -9,40 +9,23 @@ from typing import Literal
 
 from msgspec import Struct
 
-from proxy.config.load import holds_unguarded_keys
-from proxy.config.schema import MB, Config, Key, Provider
-from proxy.config.urls import parse_url
+from proxy.config.checks import holds_unguarded_keys
+from proxy.config.schema import MB, Config, Key
 from proxy.errors import ApiError
+from proxy.providers.base import Provider
+from proxy.providers.formats import FORMATS
 
 Lane = Literal["native", "translated"]
 
 
-class Destination:
-    """A provider, with everything that follows from its settings."""
-
-    def __init__(self, name: str, settings: Provider, *, is_default: bool) -> None:
-        self.name = name
-        self.settings = settings
-        self.url = parse_url(settings.base_url)
-        self.speaks_anthropic = settings.format == "anthropic"
-        self.host_header = self.url.origin.host_header
-        vouched = self.url.is_anthropic if settings.first_party is None else settings.first_party
-        self.is_first_party = self.speaks_anthropic and vouched
-        forward = settings.forward_advisor_tool
-        self.takes_advisor = self.speaks_anthropic and (self.is_first_party if forward is None else forward)
-        usual_search = "inject" if self.is_first_party else "keep"
-        self.tool_search = (settings.tool_search or usual_search) if self.speaks_anthropic else "expand"
-        self.uses_caller_credential = is_default and settings.api_key is None
-
-
 class Target(Struct, frozen=True, gc=False):
-    destination: Destination
+    provider: Provider
     model: str
     weight: float = 1.0
 
     @property
     def name(self) -> str:
-        return f"{self.destination.name}/{self.model}"
+        return f"{self.provider.name}/{self.model}"
 
 
 class Route(Struct, frozen=True, gc=False):
@@ -56,7 +39,7 @@ class Scope:
     """What one client key may run."""
 
     def __init__(self, name: str, key: Key) -> None:
-        self.name = name
+        self.name, self.key = name, key
         self.digest = key.digest
         self.limits_models = key.models is not None
         self._models = re.compile("|".join(map(fnmatch.translate, key.models or ())) or "(?!)")
@@ -69,7 +52,7 @@ class Scope:
         return self._providers is None or name in self._providers
 
     def allows(self, target: Target) -> bool:
-        return self.allows_provider(target.destination.name) and self.allows_model(target.model)
+        return self.allows_provider(target.provider.name) and self.allows_model(target.model)
 
 
 UNLIMITED = Scope("", Key())
@@ -81,11 +64,11 @@ class RoutingTable:
         self.server = config.server
         self.largest_body = min(config.server.max_body_mb, config.server.max_inflight_mb) * MB
         self.largest_event = config.server.max_event_mb * MB
-        self.destinations = {
-            name: Destination(name, settings, is_default=name == config.default_provider)
+        self.providers = {
+            name: FORMATS[settings.format](name, settings, is_default=name == config.default_provider)
             for name, settings in config.providers.items()
         }
-        self.default = self.destinations.get(config.default_provider or "")
+        self.default = self.providers.get(config.default_provider or "")
         self.combos = {}
         for name, combo in config.combos.items():
             weights = combo.weights or [1.0] * len(combo.targets)
@@ -104,11 +87,12 @@ class RoutingTable:
             raise ApiError(
                 404, f'model: "{model[:100]}" is not a combo or provider/model, and no default_provider is set.'
             )
-        return Route(model, "native" if self.default.speaks_anthropic else "translated", (Target(self.default, model),))
+        is_native = self.default.settings.format == "anthropic" and self.default.model_id(model) == model
+        return Route(model, "native" if is_native else "translated", (Target(self.default, model),))
 
     def without_prefix(self, model: str) -> str:
         provider, _, bare = model.partition("/")
-        return bare if bare and provider in self.destinations else model
+        return bare if bare and provider in self.providers else model
 
     def authenticate(self, credentials: Iterable[bytes]) -> Scope:
         """Every key is compared in full, so that the time taken tells nothing about any."""
@@ -126,4 +110,4 @@ class RoutingTable:
 
     def _target(self, text: str, weight: float = 1.0) -> Target:
         provider, _, model = text.partition("/")
-        return Target(self.destinations[provider], model, weight)
+        return Target(self.providers[provider], model, weight)

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from proxy import marks
 from proxy.errors import ApiError, read_error
 from proxy.outline import advisor_shape
-from proxy.outline.blocks import read_message
 from proxy.outline.read import read_request
 from proxy.policy.consultation import advice_content, consultation_body, failure_content
 from proxy.policy.own_advisor import Allowance
@@ -17,7 +14,6 @@ from proxy.server.exchange import Exchange
 from proxy.server.leg import Answer
 from proxy.server.output import Output
 from proxy.stream.message import Json, assemble
-from proxy.wire.splice import encode
 from proxy.wire.text import read_object
 
 _MOST_PAUSES = 5
@@ -103,8 +99,7 @@ class Continuation:
 
     async def _next_leg(self) -> Answer | None:
         """The resend holds what the client has seen, which is also what it will replay."""
-        raw = encode({"role": "assistant", "content": self._so_far()})
-        return await self._dispatch.next_leg(replace(read_message(raw), raw=raw))
+        return await self._dispatch.next_leg(assemble(bytes(self._output.kept or b"")))
 
     def _so_far(self) -> list[Any]:
         return list(assemble(bytes(self._output.kept or b""))["content"])

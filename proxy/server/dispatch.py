@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 
 from proxy.errors import read_error
 from proxy.observe.record import Attempt, milliseconds
-from proxy.outline.model import Message
 from proxy.policy.advisor import FORWARDED
 from proxy.policy.plan import Ask, Plan, plan_attempt
 from proxy.repairs import healing
-from proxy.repairs.healing import NO_REFUSALS
+from proxy.repairs.healing import NO_LESSONS
 from proxy.routing.choice import allowed_targets, failover_cause, retry_after
-from proxy.routing.headers import body_headers
 from proxy.routing.recall import Recall
 from proxy.routing.table import Route, Target
 from proxy.server.exchange import Exchange
@@ -19,7 +17,7 @@ from proxy.server.leg import Answer, Leg, translated_message_headers
 from proxy.server.output import Output
 from proxy.server.reply import JSON
 from proxy.stream.joiner import Joiner
-from proxy.translate.formats import ESTIMATED, estimate_tokens
+from proxy.stream.message import Json
 from proxy.upstream.connection import Headers
 
 MESSAGES = "/v1/messages"
@@ -54,14 +52,13 @@ class Dispatch:
         self._is_stream, self._counts_tokens = ask.outline.envelope.stream, path.startswith(COUNT_TOKENS)
         self._limit = exchange.table.largest_event
         self._recall: Recall | None = Recall(exchange.runtime.memory, exchange.caller, ask.scope, ask.outline)
-        self._refusals = NO_REFUSALS
+        self._refusals = NO_LESSONS
         self._heals: list[str] = []
-        self._may_inject = True
         self._keeps = False
 
     def release_request(self) -> None:
         """Once nothing can be resent, the body is the largest thing that an open stream would hold."""
-        self.ask = self._recall = self.plan.draft = None
+        self.ask = self._recall = self.plan.draft = None  # type: ignore[assignment]
 
     def close(self) -> None:
         """Break the cycles, so that memory is freed at once and not at the next collection."""
@@ -80,12 +77,12 @@ class Dispatch:
                 seconds = retry_after(answer.headers, self._exchange.table.server.cooldown_seconds)
                 self._exchange.runtime.memory.cool(target, seconds)
             if target is not targets[-1]:
-                self._exchange.record.count("failovers", target.destination.name, cause)
+                self._exchange.record.count("failovers", target.provider.name, cause)
             if best is None or answer.is_upstreams_own or not best.is_upstreams_own:
                 best = answer
         return best
 
-    async def next_leg(self, so_far: Message) -> Answer | None:
+    async def next_leg(self, so_far: Json) -> Answer | None:
         """Continue the turn on the same target. Nothing is healed or failed over after the commit point."""
         self._make_plan(so_far)
         return await self._send("continuation", holds=True)
@@ -97,14 +94,14 @@ class Dispatch:
     async def _try_target(self, target: Target, *, holds: bool) -> Answer | None:
         assert self._recall is not None
         self.target, self._heals = target, []
-        self._refusals, self._may_inject = self._recall.refusals(target), self._recall.may_inject(target)
+        self._refusals = self._recall.lessons(target)
         self._make_plan()
         errors: list[tuple[str, Answer]] = []
         try:
             while True:
                 self.joiner = Joiner(self._limit)
                 answer = await self._send("heal" if errors else "request", holds=holds)
-                if answer is None or answer.status != 400 or answer.failure or self.output.is_open:
+                if answer is None or answer.status < 400 or answer.failure or self.output.is_open:
                     if answer is not None and answer.status == 200:
                         self._accepted()
                     return answer
@@ -112,59 +109,48 @@ class Dispatch:
                 if errors and healing.is_same_error(errors[0][0], message):
                     return errors[0][1]
                 errors.append((message, answer))
-                if len(errors) > _MOST_HEALS or not self._heal(message):
+                if len(errors) > _MOST_HEALS or not self._heal(answer):
                     return answer
         finally:
             self._count_target()
 
-    def _heal(self, message: str) -> bool:
-        plan = self.plan
-        if plan.draft is None or plan.translation is not None:
+    def _heal(self, answer: Answer) -> bool:
+        error = read_error(answer.body)
+        refusal = healing.Refusal(answer.status, error.message, error.code or "", self.plan.draft, self._refusals)
+        heals = self.target.provider.heals if self._exchange.table.server.repair == "on" else ()
+        if not (learned := healing.diagnose(refusal, heals, injected=self.plan.injected)):
             return False
-        if self._exchange.table.server.repair == "on":
-            found = healing.diagnose(message, plan.draft, self.target.model, self._refusals, injected=plan.injected)
-        else:
-            # Undoing the proxy's own injection is no repair, so it happens even when repairs are off.
-            found = (healing.INJECTION, NO_REFUSALS) if plan.injected and healing.may_be_injection(message) else None
-        if found is None:
-            return False
-        cause, self._refusals = found
-        self._may_inject &= cause != healing.INJECTION
-        self._heals.append(cause)
+        self._refusals = {**self._refusals, **learned}
+        self._heals += learned
         self._make_plan()
         self.plan.reasons += [f"healed-{cause}" for cause in self._heals]
         return True
 
-    def _make_plan(self, so_far: Message | None = None) -> None:
+    def _make_plan(self, so_far: Json | None = None) -> None:
         assert self.ask is not None
         exchange = self._exchange
-        self.plan = plan_attempt(
-            self.ask, exchange.table, self.target, refusals=self._refusals, may_inject=self._may_inject, so_far=so_far
-        )
+        self.plan = plan_attempt(self.ask, exchange.table, self.target, lessons=self._refusals, so_far=so_far)
         for stage, error in self.plan.faults.items():
             exchange.runtime.recorder.fault(stage, error)
         self.plan.faults.clear()
 
     async def _send(self, purpose: str, *, holds: bool) -> Answer | None:
-        exchange, plan, destination = self._exchange, self.plan, self.target.destination
-        translation, record = plan.translation, exchange.record
+        exchange, plan, destination = self._exchange, self.plan, self.target.provider
+        request, record = plan.request, exchange.record
         if not self._is_consultation:
             record.provider = destination.name
-        if translation is not None and self._counts_tokens:
-            plan.reasons.append(ESTIMATED)
-            return Answer(200, JSON, b'{"input_tokens":%d}' % estimate_tokens(bytes(plan.body[0])))
+        if request.answer is not None:
+            return Answer(200, JSON, request.answer)
         may_pause = self._may_pause is not None and self._may_pause(plan)
         self._keeps = may_pause or plan.watch.intercepts
         self.joiner.begin_leg(destination.name, plan.watch, may_pause=may_pause)
-        framing = body_headers(sum(map(len, plan.body)))
-        path = translation.format.path if translation else self._path
-        plan.body.insert(0, exchange.caller.request_head("POST", path, destination, plan.betas, framing))
+        request.body.insert(0, await exchange.head(destination, request))
         leg = self.leg = Leg(
             exchange,
             destination,
             None if self._counts_tokens else self.joiner,
             self.output,
-            translation.translator(self._limit) if translation else None,
+            request.decoder,
             self._commit,
             holds=holds,
             limit=self._limit,
@@ -175,7 +161,7 @@ class Dispatch:
         if record.overhead is None:
             record.overhead = started - exchange.body_read_at
         try:
-            answer = await leg.run(plan.body)
+            answer = await leg.run(request.body)
             attempt.failure = answer.failure if answer else ""
             return answer
         finally:
@@ -187,7 +173,7 @@ class Dispatch:
             return
         self._accepted()
         streams = is_events
-        if self.plan.translation is not None:
+        if self.plan.request.decoder.reframes:
             streams = self._is_stream
             headers = translated_message_headers(headers, streams=streams)
         self.output.open(headers + self.reasons_header(), streams=streams, keeps=self._keeps)
@@ -198,7 +184,7 @@ class Dispatch:
         assert self._recall is not None
         self._recall.served_by(self.target)
         if self._heals:
-            self._recall.remember(self.target, self._refusals, no_injection=healing.INJECTION in self._heals)
+            self._recall.remember(self.target, self._refusals)
 
     def reasons_header(self) -> Headers:
         reasons = self.plan.reasons
@@ -213,7 +199,7 @@ class Dispatch:
         if self._is_consultation:
             return
         record.reasons += plan.reasons
-        record.count("bodies", plan.kind)
+        record.count("bodies", plan.request.kind)
         if plan.ruling is not None and plan.ruling.decision is not None:
             record.count("advisor_decisions", plan.ruling.decision)
             if plan.ruling.decision == FORWARDED:

@@ -11,12 +11,13 @@ from aiohttp.http import HttpProcessingError
 from proxy.config.schema import MB
 from proxy.errors import ApiError
 from proxy.observe.record import Record
-from proxy.routing.headers import Caller
+from proxy.providers.base import Outbound, Provider
 from proxy.routing.table import UNLIMITED, RoutingTable
 from proxy.server.budget import Lease
 from proxy.server.reply import Reply
 from proxy.server.runtime import Runtime
 from proxy.upstream.connection import Connection, UpstreamError
+from proxy.wire.headers import Caller
 from proxy.wire.inflate import ENCODINGS, Inflater
 
 _OWN_OUTCOMES = {500: "fault", 502: "unreachable", 504: "timeout", 529: "overloaded"}
@@ -31,7 +32,7 @@ class Exchange:
         self, runtime: Runtime, table: RoutingTable, request: web.BaseRequest, reply: Reply, path: str
     ) -> None:
         self.runtime, self.table, self.request, self.reply = runtime, table, request, reply
-        self.record = Record(path, time.monotonic(), time.time())
+        self.record = Record("", path, time.monotonic(), time.time())
         self.caller = Caller(request.raw_headers)
         self.scope = UNLIMITED
         self.in_flight = Lease(runtime.in_flight)
@@ -129,8 +130,12 @@ class Exchange:
         elif now - self._upstream_moved > settings.upstream_timeout_seconds:
             connection.abort(UpstreamError("timeout", f"sent nothing for {settings.upstream_timeout_seconds:g} s"))
 
+    async def head(self, provider: Provider, request: Outbound) -> bytes:
+        own = self.caller if provider.uses_caller_credential else None
+        return provider.head(request, self.caller, await provider.authorize(request, own))
+
     def invite_body(self) -> None:
-        if self.caller.expects and self.reply.is_chunked and (transport := self.reply.transport):
+        if b"expect" in self.caller.named and self.reply.is_chunked and (transport := self.reply.transport):
             transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def read_chunk(self) -> bytes:
@@ -145,17 +150,17 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         content = self.request.content
-        self._check_size(self.caller.length, reserve=False)
-        encoding = self.caller.encoding
+        self._check_size((self.request.content_length or 0), reserve=False)
+        encoding = self.caller.named.get(b"content-encoding", b"identity").strip().lower()
         if encoding != b"identity" and encoding not in ENCODINGS:
             raise ApiError(
                 415, f"Content-Encoding {encoding[:20].decode('latin-1')} is not supported. Use gzip, or none."
             )
         inflater = None if encoding == b"identity" else Inflater()
         self.invite_body()
-        is_presized = inflater is None and self.caller.length > MB
+        is_presized = inflater is None and (self.request.content_length or 0) > MB
         # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
-        body = io.BytesIO(bytes(min(self.caller.length, _PRESIZED)) if is_presized else b"")
+        body = io.BytesIO(bytes(min((self.request.content_length or 0), _PRESIZED)) if is_presized else b"")
         try:
             while not content.at_eof():
                 chunk = await self.read_chunk()

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from proxy import __version__
-from proxy.config.load import Source, check_exposure
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
 from proxy.config.urls import Origin, parse_url

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.errors import read_error
-from proxy.routing.headers import mask_key, returned_headers, translated_headers
-from proxy.routing.table import Destination
+from proxy.providers.base import Decoder, Provider
 from proxy.server.exchange import Exchange, unreachable
 from proxy.server.output import Output
 from proxy.server.reply import JSON
 from proxy.stream.joiner import Joiner
 from proxy.stream.message import is_message, message_events
-from proxy.translate.writer import Translator, translate_error
 from proxy.upstream.connection import Connection, Headers, UpstreamError
 from proxy.wire.inflate import ENCODINGS, Inflater
 from proxy.wire.splice import Buffer
@@ -39,17 +37,33 @@ class Answer:
 
 class Leg:
     __slots__ = (
-        "_body", "_destination", "_exchange", "_headers", "_held", "_holds", "_inflater", "_is_events", "_joiner",
-        "_limit", "_on_commit", "_output", "_request", "_translator", "is_committed", "request_id", "status",
+        "_body",
+        "_destination",
+        "_exchange",
+        "_headers",
+        "_held",
+        "_holds",
+        "_inflater",
+        "_is_events",
+        "_joiner",
+        "_limit",
+        "_on_commit",
+        "_output",
+        "_request",
+        "_translator",
+        "_upstream_headers",
+        "is_committed",
+        "request_id",
+        "status",
     )  # fmt: skip
 
     def __init__(
         self,
         exchange: Exchange,
-        destination: Destination,
+        destination: Provider,
         joiner: Joiner | None,
         output: Output,
-        translator: Translator | None,
+        translator: Decoder,
         on_commit: Callable[[Headers, bool], None],
         *,
         holds: bool,
@@ -95,7 +109,7 @@ class Leg:
 
     def on_head(self, status: int, headers: Headers) -> None:
         self._request.clear()
-        self.status = status
+        self.status, self._upstream_headers = status, headers
         named = dict(headers)
         self.request_id = (named.get(b"request-id") or named.get(b"x-request-id") or b"")[:100].decode("latin-1")
         if (encoding := named.get(b"content-encoding", b"identity").lower()) != b"identity":
@@ -103,8 +117,8 @@ class Leg:
                 raise UpstreamError("cut", "answered in a Content-Encoding that was not asked for")
             self._inflater = Inflater()
             headers = [header for header in headers if header[0] != b"content-encoding"]
-        self._headers = translated_headers(headers) if self._translator else returned_headers(headers)
-        is_stream = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+        self._headers = self._translator.headers(headers)
+        is_stream = self._translator.is_stream(named.get(b"content-type", b"").lower())
         self._is_events = is_stream and status == 200 and self._joiner is not None
         if self._is_events and not self._holds:
             self._commit()
@@ -119,10 +133,15 @@ class Leg:
                 raise EventTooLargeError
             return
         # The last write waits for the end of the response, which then shares its packet.
-        self._deliver(joiner, self._translator.feed(data) if self._translator else data, flush=not is_last)
+        self._deliver(joiner, self._translator.feed(data), flush=not is_last)
         if joiner.error is not None and not is_last:
             connection.abort()
-        elif self.is_committed and not is_last and joiner.passes_deltas and not (self._translator or self._inflater):
+        elif (
+            self.is_committed
+            and not is_last
+            and joiner.passes_deltas
+            and not (self._translator.reframes or self._inflater)
+        ):
             self._output.offer_shortcut(connection)
 
     def _inflate(self, inflater: Inflater, data: bytes) -> bytes:
@@ -154,10 +173,10 @@ class Leg:
     def _stream_ending(self, broken: UpstreamError | None) -> Answer | None:
         joiner = self._joiner
         assert joiner is not None
-        if self._translator is not None and not joiner.is_ended:
+        if not joiner.is_ended:
             self._deliver(joiner, self._translator.end(), flush=False)
         if joiner.error is not None:
-            event = mask_key(joiner.error, self._destination)
+            event = self._destination.mask(joiner.error)
             body = next_event(event, 0)[1]
             return Answer(read_error(body).status, JSON, body, "error-event", event)
         if not joiner.is_ended:
@@ -173,29 +192,26 @@ class Leg:
             return self._error(body)
         if joiner is None:
             return Answer(200, self._headers, body)
+        body = translator.document(body)
         document = read_object(body)
-        if document is None and body.lstrip().startswith((b"event:", b"data:", b":")):
+        if document is None and (translator.reframes or body.lstrip().startswith((b"event:", b"data:", b":"))):
             self._is_events = True  # a stream under another content type
-            events = translator.feed(body) if translator else body
-        elif translator is not None:
-            events = translator.feed_document(document or {})
+            events = body
         elif document is not None and is_message(document):
             self._output.original = None if self._output.is_open else body
             events = b"".join(message_events(document))
         elif document is not None and document.get("type") == "error" and self._holds:
-            return Answer(read_error(body).status, JSON, mask_key(body, self._destination), "error-event")
+            return Answer(read_error(body).status, JSON, self._destination.mask(body), "error-event")
         else:
-            return Answer(200, self._headers, mask_key(body, self._destination))
+            return Answer(200, self._headers, self._destination.mask(body))
         self._deliver(joiner, events, flush=False)
         return self._stream_ending(None)
 
     def _error(self, body: bytes) -> Answer:
-        headers = [(name, mask_key(value, self._destination)) for name, value in self._headers]
-        body = mask_key(body, self._destination)
-        if self._translator is None:
-            return Answer(self.status, headers, body)
-        error = translate_error(self.status if self.status >= 400 else 502, body)
-        return Answer(error.status, [*JSON, *headers], error.body)
+        headers = [(name, self._destination.mask(value)) for name, value in self._headers]
+        body = self._destination.mask(body)
+        status, body = self._translator.error(self.status, self._upstream_headers, body)
+        return Answer(status, [*JSON, *headers] if self._translator.reframes else headers, body)
 
     def _failure(self, broken: UpstreamError) -> Answer:
         error = unreachable(self._destination.name, broken)

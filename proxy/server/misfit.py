@@ -2,7 +2,7 @@
 
 from proxy.errors import ApiError
 from proxy.outline.read import MisfitError, read_model
-from proxy.routing.headers import body_headers
+from proxy.providers.base import UNCHANGED, Outbound
 from proxy.server.dispatch import COUNT_TOKENS
 from proxy.server.exchange import Exchange
 from proxy.server.leg import Answer, Leg
@@ -38,10 +38,10 @@ async def forward_misfit(
         default,
         None if record.path == COUNT_TOKENS else joiner,
         output,
-        None,
+        UNCHANGED,
         commit,
         holds=False,
         limit=limit,
     )
-    head = exchange.caller.request_head("POST", path, default, exchange.caller.betas, body_headers(len(body)))
+    head = await exchange.head(default, Outbound(path, [body], exchange.caller.betas))
     return await leg.run([head, body])

@@ -4,7 +4,8 @@ import asyncio
 from typing import Any
 
 from proxy.config.schema import MB
-from proxy.routing.table import Destination, Target
+from proxy.providers.base import UNCHANGED, Outbound, Provider
+from proxy.routing.table import Target
 from proxy.server.leg import Leg
 from proxy.server.output import Output
 from proxy.server.passthrough import Passthrough
@@ -19,7 +20,7 @@ _UPSTREAM_SECONDS = 2.0
 class ModelList(Passthrough):
     async def serve(self) -> None:
         table, default = self.table, self.table.default
-        if not table.combos and default is not None and default.uses_caller_credential and default.speaks_anthropic:
+        if not table.combos and default is not None and default.uses_caller_credential and default.relays_paths:
             await super().serve()
             return
         models = {
@@ -31,15 +32,15 @@ class ModelList(Passthrough):
             for listed in await self._listed_by(default):
                 name = listed.get("id")
                 if isinstance(name, str) and name not in table.combos and self.scope.allows(Target(default, name)):
-                    models[name] = listed if default.speaks_anthropic else _entry(name)
+                    models[name] = listed if default.relays_paths else _entry(name)
         ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
         self.reply.send(200, encode({"data": list(models.values()), "has_more": False, **ends}))
         self.record.outcome = "ok"
 
-    async def _listed_by(self, provider: Destination) -> list[dict[str, Any]]:
-        path = "/v1/models?limit=1000" if provider.speaks_anthropic else "/models"
-        head = self.caller.request_head("GET", path, provider, self.caller.betas, b"")
-        leg = Leg(self, provider, None, Output(None, 0), None, lambda *_: None, holds=True, limit=8 * MB)
+    async def _listed_by(self, provider: Provider) -> list[dict[str, Any]]:
+        path = provider.models_path or ""
+        head = await self.head(provider, Outbound(path, [], self.caller.betas, method="GET", framing=b""))
+        leg = Leg(self, provider, None, Output(None, 0), UNCHANGED, lambda *_: None, holds=True, limit=8 * MB)
         try:
             async with asyncio.timeout(_UPSTREAM_SECONDS):
                 answer = await leg.run([head])

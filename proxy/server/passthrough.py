@@ -4,9 +4,10 @@ import time
 from collections.abc import AsyncIterator
 
 from proxy.errors import ApiError
-from proxy.routing.headers import returned_headers
+from proxy.providers.base import Outbound
 from proxy.server.exchange import Exchange, unreachable
 from proxy.upstream.connection import Connection, Headers, UpstreamError
+from proxy.wire.headers import returned_headers
 from proxy.wire.splice import Buffer
 
 _BODY_HEADERS = (b"content-length", b"content-encoding", b"accept-encoding")
@@ -21,7 +22,9 @@ class Passthrough(Exchange):
         more = b"".join(b"%b: %b\r\n" % header for header in request.raw_headers if header[0].lower() in _BODY_HEADERS)
         is_chunked = request.body_exists and request.content_length is None
         more += b"transfer-encoding: chunked\r\n" if is_chunked else b""
-        head = self.caller.request_head(request.method, request.rel_url.raw_path_qs, default, self.caller.betas, more)
+        head = await self.head(
+            default, Outbound(request.rel_url.raw_path_qs, [], self.caller.betas, method=request.method, framing=more)
+        )
         self.invite_body()
         try:
             await self.runtime.pool.fetch(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from proxy.config.load import Source, check_exposure
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB, Config
 from proxy.errors import ApiError
@@ -123,7 +124,7 @@ class Runtime:
         self.in_flight.capacity = config.server.max_inflight_mb * MB
         self.kept.capacity = config.server.kept_bodies_mb * MB
         self.outlines.capacity = config.server.outline_cache_mb * MB
-        self.metrics.start_at_zero(config.providers)
+        self.metrics.start_at_zero(config.providers, config.keys)
 
     def _share(self, text: str) -> None:
         if self.crew is not None:

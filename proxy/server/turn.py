@@ -81,7 +81,20 @@ class Turn(Exchange):
         self.record.model = outline.envelope.model
         route = self.table.resolve(outline.envelope.model)
         self.record.lane = route.lane
-        ask = Ask(body, outline, lone_surrogates, self.caller.betas, self.scope, route.lane)
+        ask = Ask(
+            body,
+            outline,
+            lone_surrogates,
+            self.caller.betas,
+            self.scope,
+            route.lane,
+            self.record.path == COUNT_TOKENS,
+            query and f"?{query}",
+        )
+        ask.may_inject = (
+            self.scope.key.tool_search and self.caller.named.get(b"seamline-tool-search", b"").lower() != b"off"
+        )
+        ask.user_agent = self.caller.named.get(b"user-agent", b"")
         self._dispatch = Dispatch(self, ask, self._output, path, may_pause=self._may_pause, on_commit=self._on_commit)
         return self._dispatch, route
 
@@ -104,8 +117,10 @@ class Turn(Exchange):
     def _may_pause(self, plan: Plan) -> bool:
         """Whether a paused turn would be continued here. That takes room for its body in the budget."""
         mode = self.table.server.pause_turn
-        is_wanted = mode == "continue" or (mode == "auto" and bool(self.caller.session or plan.watch.has_advisor))
-        is_possible = plan.translation is None and plan.draft is not None and not plan.draft.envelope.has_thread
+        is_wanted = mode == "continue" or (
+            mode == "auto" and bool(self.caller.session or plan.watch.has_advisor or plan.injected)
+        )
+        is_possible = plan.request.kind != "translated" and not plan.draft.envelope.has_thread
         self._wants_pause = is_wanted and is_possible and self.record.path != COUNT_TOKENS
         return self._wants_pause and self._kept.resize(max(self._body_size, self._kept.size))
 

@@ -11,12 +11,22 @@ ADVISOR_ITERATION = "advisor_message"
 
 
 class Spend(Struct):
-    """What one upstream response reported."""
+    """What one upstream request used, as far as is known. A request that was refused or never arrived has none."""
 
     provider: str
-    model: str
-    usage: Json
+    model: str  # the upstream's name for it; the target's, until the answer says
+    usage: Json  # empty if none came
     is_advisor: bool = False
+    target_model: str = ""
+    attempt: int = 0  # its index in the request's attempts
+    on_own_credential: bool = False
+    opening: Json = {}  # the usage in `message_start`
+    is_final: bool = False  # the closing usage came
+    request_bytes: int = 0
+    output_characters: int = 0  # roughly, in the deltas so far
+    has_output: bool = False  # a content block began
+    ending: Json = {}  # the closing `delta`, with `stop_reason` and `stop_details`
+    fallbacks: list[Json] = []  # the `fallback` blocks, in order
 
     def iterations(self) -> list[Json]:
         listed = self.usage.get("iterations")

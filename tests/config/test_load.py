@@ -1,6 +1,7 @@
 import pytest
 
-from proxy.config.load import Source, check_exposure
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.routing.table import RoutingTable
 
@@ -68,12 +69,12 @@ def test_with_no_config_callers_own_credentials_go_to_anthropic():
     table = RoutingTable(Source().load())
     assert (table.server.host, table.server.port) == ("127.0.0.1", 8790)
     assert table.default.url.shown == "https://api.anthropic.com"
-    assert table.default.is_first_party and table.default.uses_caller_credential
+    assert table.default.capabilities.is_strict and table.default.uses_caller_credential
 
 
 def test_an_upstream_flag_is_a_gateway_that_keeps_model_prefixes():
     table = RoutingTable(Source(upstream="http://127.0.0.1:1").load())
-    assert not table.default.is_first_party and table.resolve("anthropic/claude").lane == "native"
+    assert not table.default.capabilities.is_strict and table.resolve("anthropic/claude").lane == "native"
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_an_upstream_flag_is_a_gateway_that_keeps_model_prefixes():
 )
 def test_look_alike_hosts_are_gateways(url, is_first_party):
     destination = RoutingTable(Source().load(f'providers.a.base_url = "{url}"')).default
-    assert destination.is_first_party == destination.takes_advisor == is_first_party
+    assert destination.capabilities.is_strict == destination.capabilities.advisor == is_first_party
 
 
 def test_an_unguarded_provider_key_stays_on_loopback():

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from proxy.config.load import Source, check_exposure
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
 from tests.support.proxies import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -7,7 +7,7 @@ from proxy.observe.record import Record
 def test_a_batch_of_durations_counts_as_the_library_would_count_each():
     durations = [0.0, 0.1, 0.125, 0.25, 0.25, 3.0, 1e6]
     metrics, registry = Metrics(), CollectorRegistry()
-    records = [Record("/", 0, 0) for _ in durations]
+    records = [Record("", "/", 0, 0) for _ in durations]
     expected = Histogram("seamline_request_seconds", "", buckets=metrics._duration._upper_bounds, registry=registry)
     for record, seconds in zip(records, durations, strict=True):
         record.seconds = seconds

@@ -70,7 +70,7 @@ def test_every_part_goes_or_stays_together(table, name, decision):
     stays = decision == advisor.FORWARDED
     assert made.ruling.decision == decision
     assert [part in out for part in (b"advisor_20260301", b"tool_addition", b"srvtoolu_1")] == [stays] * 3
-    assert made.betas == (("other", BETA) if stays else ("other",))
+    assert made.draft.betas == (("other", BETA) if stays else ("other",))
     assert (b"tool_choice" in out) == (decision != advisor.UNSUPPORTED)
 
 

@@ -94,6 +94,6 @@ def test_a_remembered_injection_equals_a_fresh_one_whatever_the_config():
     for table in map(table_for, ("", "", 'server.tool_search_core = ["mine"]', without_advisor, "")):
         target = table.resolve(outline.envelope.model).targets[0]
         reused = plan_attempt(Ask(body, outline, 0, (BETA,), UNLIMITED, "native"), table, target)
-        assert b"".join(reused.body) == plan(body, table)[1] and reused.injected
-        sent_bodies.add(b"".join(reused.body))
+        assert b"".join(reused.request.body) == plan(body, table)[1] and reused.injected
+        sent_bodies.add(b"".join(reused.request.body))
     assert len(sent_bodies) == 3

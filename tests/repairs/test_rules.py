@@ -271,7 +271,7 @@ def test_markers_inside_a_result_count():
 def test_the_beta_is_added_without_touching_the_body():
     body = dump(ask(GO, model(asks(), advises()), NEXT))
     made, out = plan(body, betas=("other",))
-    assert out is body and made.betas == ("other", BETA) and made.reasons == ["advisor-beta"]
+    assert out is body and made.request.betas == ("other", BETA) and made.reasons == ["advisor-beta"]
 
 
 def test_a_lone_surrogate_keeps_its_length():

@@ -27,7 +27,7 @@ def plan(request, table=FIRST_PARTY, *, betas=(BETA,), scope=UNLIMITED, **option
     made = plan_attempt(Ask(body, outline, surrogates, betas, scope, route.lane), table, route.targets[0], **options)
     for fault in made.faults.values():
         raise fault
-    return made, made.body[0] if len(made.body) == 1 else b"".join(made.body)
+    return made, b"".join(made.request.body)
 
 
 def sent(request, table=FIRST_PARTY, **options):

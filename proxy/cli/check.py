@@ -1,21 +1,20 @@
-"""`seamline check` and `seamline key`."""
+"""`seamline check`."""
 
-import hashlib
-import secrets
-
-import tomlkit
-
-from proxy.config.load import Source, check_exposure
-from proxy.config.problems import ConfigError
-from proxy.routing.table import Destination, RoutingTable
+from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
+from proxy.config.checks import check_exposure
+from proxy.providers.base import Provider
+from proxy.routing.table import RoutingTable
 
 
-def print_routes(source: Source) -> None:
+@app.command()
+def check(file: ConfigFile = None, upstream: Upstream = None, first_party: FirstParty = False) -> None:
+    """Validate a config and print its routes."""
+    source = source_of(file, upstream, first_party)
     config = source.load()
     check_exposure(config, config.server.host)
     table = RoutingTable(config)
     print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
-    _section("Providers", {name: _describe(destination) for name, destination in table.destinations.items()})
+    _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
     routes = {}
     for name, route in table.combos.items():
         if route.balanced:
@@ -36,24 +35,19 @@ def print_routes(source: Source) -> None:
         _section("The proxy's Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
 
 
-def print_new_key(name: str) -> None:
-    if not name.strip() or not name.isprintable():
-        raise ConfigError("NAME: give the key a printable name, such as ci.")
-    secret = f"sk-seamline-{secrets.token_urlsafe(32)}"
-    stanza = tomlkit.dumps({"keys": {name: {"key_sha256": hashlib.sha256(secret.encode()).hexdigest()}}})
-    print(f"The key, which is shown only now:\n\n{secret}\n\nAdd this to the config:\n\n{stanza}", end="")
-    print('# models = ["claude-sonnet-*"]')
-
-
-def _describe(destination: Destination) -> str:
+def _describe(destination: Provider) -> str:
     settings = destination.settings
     kind = (
-        "first-party" if destination.is_first_party else "gateway" if destination.speaks_anthropic else settings.format
+        "first-party"
+        if destination.capabilities.is_strict
+        else "gateway"
+        if settings.format == "anthropic"
+        else settings.format
     )
     credential = (
         "its own key" if settings.api_key else "the caller's key" if destination.uses_caller_credential else "no key"
     )
-    advisor = "forwarded" if destination.takes_advisor else "withheld"
+    advisor = "forwarded" if destination.capabilities.advisor else "withheld"
     return f"{destination.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {destination.tool_search}"
 
 

@@ -1,0 +1,48 @@
+"""The command, and the flags that its subcommands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from proxy import __version__
+from proxy.config.load import Source
+from proxy.config.problems import ConfigError
+
+app = typer.Typer(
+    help="A streaming proxy for Anthropic's Messages API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", "-c", envvar="SEAMLINE_CONFIG", help="The TOML config file.")
+]
+Upstream = Annotated[
+    str | None, typer.Option(envvar="SEAMLINE_UPSTREAM", metavar="URL", help="Replaces the default provider's URL.")
+]
+FirstParty = Annotated[
+    bool, typer.Option("--first-party", envvar="SEAMLINE_FIRST_PARTY", help="--upstream leads straight to Anthropic.")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"seamline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def source_of(config: Path | None, upstream: str | None, first_party: bool, **flags: object) -> Source:
+    if first_party and upstream is None:
+        raise ConfigError("--first-party: describes --upstream, so give that too.")
+    return Source(config, dict(os.environ), flags, upstream, first_party)

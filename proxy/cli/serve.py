@@ -1,0 +1,57 @@
+"""`seamline serve` and `seamline simulate`."""
+
+import sys
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
+from proxy.config.problems import ConfigError
+
+
+@app.command()
+def serve(
+    config: ConfigFile = None,
+    host: Annotated[str | None, typer.Option(help="Where to listen.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8790")] = None,
+    workers: Annotated[int | None, typer.Option(help="Processes that share the port.", show_default="1")] = None,
+    metrics_port: Annotated[int | None, typer.Option(help="Serve /metrics on this port only.")] = None,
+    upstream: Upstream = None,
+    first_party: FirstParty = False,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Answer from the built-in simulator.")] = False,
+    repair: Annotated[str | None, typer.Option(help="on, observe (count but send the original) or off.")] = None,
+    pause_turn: Annotated[str | None, typer.Option(help="auto, continue or relay.")] = None,
+) -> None:
+    """Run the proxy."""
+    from proxy.server.launch import launch
+    from proxy.server.process import listen
+
+    companion = None
+    if simulate:
+        from proxy.simulator.server import Simulator
+
+        if upstream is not None:
+            raise ConfigError("--simulate: is an upstream itself, so leave out --upstream.")
+        (sock,) = listen("127.0.0.1", 0)
+        upstream, first_party = f"http://127.0.0.1:{sock.getsockname()[1]}", True
+        companion = partial(Simulator(pace=0.02).serving, sock)
+    flags = {"host": host, "port": port, "workers": workers, "metrics_port": metrics_port}
+    launch(source_of(config, upstream, first_party, repair=repair, pause_turn=pause_turn, **flags), companion)
+
+
+@app.command()
+def simulate(
+    host: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8791,
+    pace: Annotated[float, typer.Option(min=0, help="Seconds between events.")] = 0.02,
+    gateway: Annotated[bool, typer.Option("--gateway", help="Know neither the Advisor nor server tools.")] = False,
+) -> None:
+    """Run a strict stand-in for the API. It also speaks both OpenAI formats."""
+    from proxy.server.process import listen, raise_descriptor_limit, run_loop
+    from proxy.simulator.server import Simulator
+
+    raise_descriptor_limit()
+    (sock,) = listen(host, port)
+    print(f"Simulator listening on http://{host}:{sock.getsockname()[1]}", file=sys.stderr)
+    run_loop(Simulator(pace=pace, is_gateway=gateway).serve_until_signal(sock))

@@ -1,0 +1,1 @@
+"""`seamline usage` and `seamline session`."""

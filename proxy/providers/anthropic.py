@@ -1,0 +1,28 @@
+"""The Messages API itself, at Anthropic or at a gateway."""
+
+from proxy.config import schema
+from proxy.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
+from proxy.providers.capabilities import FIRST_PARTY, GATEWAY
+from proxy.wire.headers import Caller
+
+
+class Anthropic(Provider):
+    key_style = "x-api-key"
+    relays_paths = True
+    models_path = "/v1/models?limit=1000"
+
+    def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
+        super().__init__(name, settings, is_default=is_default)
+        is_first_party = self.url.is_anthropic if settings.first_party is None else settings.first_party
+        self.capabilities = (FIRST_PARTY if is_first_party else GATEWAY).overridden_by(settings)
+        usual_search = "expand" if not self.capabilities.tool_search else "inject" if is_first_party else "keep"
+        self.tool_search = settings.tool_search or usual_search
+
+    def encode(self, order: Order) -> Outbound:
+        draft, path = order.draft, (COUNT_TOKENS if order.counts_tokens else MESSAGES) + order.query
+        if order.original is not None and not draft.is_changed:
+            return Outbound(path, [order.original], draft.betas)
+        return Outbound(path, draft.render(), draft.betas, "spliced")
+
+    async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
+        return await super().authorize(request, None) if own is None else self.with_userinfo(own.credential_lines)

@@ -1,0 +1,84 @@
+"""Which headers cross the proxy in each direction."""
+
+from collections.abc import Collection, Iterable
+
+Headers = list[tuple[bytes, bytes]]  # names in lower case
+
+JSON: Headers = [(b"content-type", b"application/json")]
+EVENT_STREAM: Headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_HOP_BY_HOP = frozenset(
+    (
+        *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
+        *(b"te", b"trailer", b"transfer-encoding", b"upgrade", b"content-length"),
+    )
+)
+_OURS = frozenset((b"seamline-key", b"seamline-tool-search"))
+_CREDENTIALS = frozenset((b"x-api-key", b"authorization", b"cookie", b"api-key", b"x-goog-api-key"))
+_NOT_FORWARDED = _HOP_BY_HOP | _OURS | _CREDENTIALS | {b"host", b"expect", b"accept-encoding", b"content-encoding"}
+_NOT_RETURNED = _HOP_BY_HOP | {b"alt-svc", b"seamline-request-id"}
+_USUAL_CONNECTIONS = (b"", b"keep-alive", b"close")
+
+
+def _named_by(connection: bytes) -> set[bytes]:
+    """A `Connection` header lists others that are meant for one hop alone."""
+    return {name.strip() for name in connection.lower().split(b",")}
+
+
+def _lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
+
+
+class Caller:
+    """A client's headers, sorted out once."""
+
+    __slots__ = ("_passing", "_secret", "agent", "betas", "credentials", "named", "session")
+
+    def __init__(self, raw_headers: Collection[tuple[bytes, bytes]]) -> None:
+        named = self.named = {name.lower(): value for name, value in raw_headers}
+        if len(named) < len(raw_headers):
+            for listed in b"anthropic-beta", b"connection":
+                named[listed] = b",".join(value for name, value in raw_headers if name.lower() == listed)
+        self.session = named.get(b"x-claude-code-session-id", b"")
+        self.agent = named.get(b"x-claude-code-agent-id", b"")
+        self.betas = tuple(named.get(b"anthropic-beta", b"").decode("latin-1").replace(",", " ").split())
+        connection = named.get(b"connection", b"")
+        hop = () if connection in _USUAL_CONNECTIONS else _named_by(connection)
+        dropped = _NOT_FORWARDED.union(hop) if hop else _NOT_FORWARDED
+        self._passing = [header for header in raw_headers if header[0].lower() not in dropped]
+        self._keep_secret([h for h in raw_headers if h[0].lower() in _CREDENTIALS and h[0].lower() not in hop])
+
+    @property
+    def credential_lines(self) -> bytes:
+        return _lines(self._secret)
+
+    def withhold(self, key: bytes) -> None:
+        """Keep one of the proxy's own keys from going upstream, in whichever header it came."""
+        self._keep_secret([header for header in self._secret if key not in header[1]])
+        if len(key) >= 16:  # a shorter one could be an ordinary word
+            self._passing = [header for header in self._passing if key not in header[1]]
+        else:
+            self._passing = [header for header in self._passing if key != header[1]]
+
+    def forwarded(self, betas: tuple[str, ...], replaced: Collection[bytes] = ()) -> bytes:
+        """Header lines without a credential. `replaced` names those that the provider sets itself."""
+        if betas == self.betas and not replaced:
+            return _lines(self._passing)
+        headers = [h for h in self._passing if h[0].lower() not in replaced and h[0].lower() != b"anthropic-beta"]
+        return _lines([*headers, (b"anthropic-beta", ",".join(betas).encode("latin-1"))] if betas else headers)
+
+    def _keep_secret(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._secret = headers
+        self.credentials: list[bytes] = []
+        for name, value in headers:
+            if name.lower() == b"x-api-key" and value:
+                self.credentials.append(value)
+            elif name.lower() == b"authorization" and value[:7].lower() == b"bearer ":
+                self.credentials.append(value[7:].strip())
+
+
+def returned_headers(headers: Headers) -> Headers:
+    dropped = _NOT_RETURNED
+    for name, value in headers:
+        if name == b"connection" and value not in _USUAL_CONNECTIONS:
+            dropped = dropped | _named_by(value)
+    return [header for header in headers if header[0] not in dropped]
