@@ -11,7 +11,9 @@ tests:
         alertname: SeamlineDown
         exp_alerts:
           - exp_labels: {severity: critical, job: seamline, instance: bad}
-            exp_annotations: {summary: "An instance cannot be scraped."}
+            exp_annotations:
+              summary: "bad cannot be scraped."
+              runbook_url: docs/monitoring.md#seamlinedown
 
   - interval: 1m
     input_series:
@@ -20,12 +22,17 @@ tests:
       - {series: 'seamline_requests_total{provider="good", outcome="ok"}', values: 0+90x60}
       - {series: 'seamline_requests_total{provider="good", outcome="cut"}', values: 0+1x60}
       - {series: 'seamline_requests_total{provider="good", outcome="cancelled"}', values: 0+20x60}
+      - {series: 'seamline_requests_total{provider="one-dead-session", outcome="upstream-error"}', values: 0+4x60}
+      - {series: 'seamline_requests_total{provider="busy", outcome="ok"}', values: 0+900x60}
+      - {series: 'seamline_requests_total{provider="busy", outcome="cut"}', values: 0+10x60}
     alert_rule_test:
       - eval_time: 60m
         alertname: SeamlineFailingRequests
         exp_alerts:
           - exp_labels: {severity: critical, provider: bad}
-            exp_annotations: {summary: "Over 5% of a provider's requests fail."}
+            exp_annotations:
+              summary: "Over 5% of requests to bad fail."
+              runbook_url: docs/monitoring.md#seamlinefailingrequests
 
   - interval: 1m
     input_series:
@@ -36,7 +43,9 @@ tests:
         alertname: SeamlineShedding
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
-            exp_annotations: {summary: "An instance is turning requests away with 529."}
+            exp_annotations:
+              summary: "bad is turning requests away with 529."
+              runbook_url: docs/monitoring.md#seamlineshedding
 
   - interval: 1m
     input_series:
@@ -47,30 +56,36 @@ tests:
         alertname: SeamlineLoopLag
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
-            exp_annotations: {summary: "A worker's event loop is falling behind."}
+            exp_annotations:
+              summary: "An event loop on bad is falling behind."
+              runbook_url: docs/monitoring.md#seamlinelooplag
 
   - interval: 1m
     input_series:
-      - {series: 'seamline_faults_total{stage="repair"}', values: 0x55 1x4}
-      - {series: 'seamline_faults_total{stage="other"}', values: 0 1x59}
+      - {series: 'seamline_faults_total{instance="a", stage="repair"}', values: 0x55 1x4}
+      - {series: 'seamline_faults_total{instance="a", stage="other"}', values: 0 1x59}
     alert_rule_test:
       - eval_time: 60m
         alertname: SeamlineFault
         exp_alerts:
-          - exp_labels: {severity: warning, stage: repair}
-            exp_annotations: {summary: "The proxy caught a bug of its own."}
+          - exp_labels: {severity: warning, instance: a, stage: repair}
+            exp_annotations:
+              summary: "a caught a bug of its own, in stage repair."
+              runbook_url: docs/monitoring.md#seamlinefault
 
   - interval: 1m
     input_series:
-      - {series: 'seamline_heals_total{cause="thinking-refused", outcome="failed"}', values: 0+1x60}
-      - {series: 'seamline_heals_total{cause="injection-refused", outcome="failed"}', values: 0+1x60}
-      - {series: 'seamline_heals_total{cause="blank-text", outcome="healed"}', values: 0+1x60}
+      - {series: 'seamline_heals_total{instance="a", cause="thinking-refused", outcome="failed"}', values: 0+1x60}
+      - {series: 'seamline_heals_total{instance="a", cause="injection-refused", outcome="failed"}', values: 0+1x60}
+      - {series: 'seamline_heals_total{instance="a", cause="blank-text", outcome="healed"}', values: 0+1x60}
     alert_rule_test:
       - eval_time: 60m
         alertname: SeamlineHealsFailing
         exp_alerts:
-          - exp_labels: {severity: warning, cause: thinking-refused}
-            exp_annotations: {summary: "Transcripts are still refused after healing."}
+          - exp_labels: {severity: warning, instance: a, cause: thinking-refused}
+            exp_annotations:
+              summary: "Transcripts on a are still refused after healing thinking-refused."
+              runbook_url: docs/monitoring.md#seamlinehealsfailing
 
   - interval: 1m
     input_series:
@@ -81,7 +96,9 @@ tests:
         alertname: SeamlineFailingOver
         exp_alerts:
           - exp_labels: {severity: warning, provider: bad}
-            exp_annotations: {summary: "A provider keeps being given up for the next target."}
+            exp_annotations:
+              summary: "bad keeps being given up for the next target."
+              runbook_url: docs/monitoring.md#seamlinefailingover
 
   - interval: 1m
     input_series:
@@ -94,7 +111,9 @@ tests:
         alertname: SeamlineCacheMisses
         exp_alerts:
           - exp_labels: {severity: warning, provider: bad}
-            exp_annotations: {summary: "The prompt cache is written but seldom read."}
+            exp_annotations:
+              summary: "The prompt cache of bad is written but seldom read."
+              runbook_url: docs/monitoring.md#seamlinecachemisses
 
   - interval: 1m
     input_series:
@@ -105,7 +124,9 @@ tests:
         alertname: SeamlineConfigRejected
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
-            exp_annotations: {summary: "A config edit was refused, and the old config is running."}
+            exp_annotations:
+              summary: "bad refused a config edit, and runs on the old config."
+              runbook_url: docs/monitoring.md#seamlineconfigrejected
 
   - interval: 1m
     input_series:
@@ -116,4 +137,50 @@ tests:
         alertname: SeamlineStateUnreachable
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
-            exp_annotations: {summary: "Workers cannot reach Redis."}
+            exp_annotations:
+              summary: "Workers on bad cannot reach Redis."
+              runbook_url: docs/monitoring.md#seamlinestateunreachable
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_budget_usd{key="bad"}', values: 200x60}
+      - {series: 'seamline_budget_remaining_usd{key="bad"}', values: 19x60}
+      - {series: 'seamline_budget_usd{key="small"}', values: 5x60}
+      - {series: 'seamline_budget_remaining_usd{key="small"}', values: 1x60}
+      - {series: 'seamline_budget_usd{key="closed"}', values: 0x60}
+      - {series: 'seamline_budget_remaining_usd{key="closed"}', values: 0x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {severity: warning, key: bad}
+            exp_annotations:
+              summary: "The key bad has under a tenth of its budget left."
+              runbook_url: docs/monitoring.md#seamlinebudgetnearlyspent
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_cache_misses_total{instance="a", cause="tools-changed", by="seamline"}', values: 0+1x60}
+      - {series: 'seamline_cache_misses_total{instance="a", cause="system-changed", by="client"}', values: 0+1x60}
+      - {series: 'seamline_cache_misses_total{instance="a", cause="target-changed", by="seamline"}', values: 0x55 2x4}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineCausedMisses
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, cause: tools-changed}
+            exp_annotations:
+              summary: "a is itself causing cache misses: tools-changed."
+              runbook_url: docs/monitoring.md#seamlinecausedmisses
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_ledger_dropped_total{instance="bad"}', values: 0x55 3x4}
+      - {series: 'seamline_ledger_dropped_total{instance="good"}', values: 0 3x59}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineLedgerDropping
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: "bad dropped ledger rows, so spend is undercounted."
+              runbook_url: docs/monitoring.md#seamlineledgerdropping

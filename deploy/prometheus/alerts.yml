@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each.
+# Each runbook_url is a path in the repository. To make it a link, see "Alerts" in docs/monitoring.md.
 groups:
   - name: seamline
     rules:
@@ -6,43 +6,60 @@ groups:
         expr: up{job="seamline"} == 0
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "An instance cannot be scraped."}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          runbook_url: docs/monitoring.md#seamlinedown
 
+      # The count is more than one dead session makes by retrying.
       - alert: SeamlineFailingRequests
         expr: |
           sum by (provider) (rate(seamline_requests_total{outcome=~"upstream-error|unreachable|timeout|cut|fault"}[5m]))
             / sum by (provider) (rate(seamline_requests_total[5m])) > 0.05
+          and sum by (provider) (increase(seamline_requests_total{outcome=~"upstream-error|unreachable|timeout|cut|fault"}[5m])) > 30
         for: 10m
         labels: {severity: critical}
-        annotations: {summary: "Over 5% of a provider's requests fail."}
+        annotations:
+          summary: "Over 5% of requests to {{ $labels.provider }} fail."
+          runbook_url: docs/monitoring.md#seamlinefailingrequests
 
       - alert: SeamlineShedding
         expr: sum by (instance) (rate(seamline_requests_total{outcome="overloaded"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "An instance is turning requests away with 529."}
+        annotations:
+          summary: "{{ $labels.instance }} is turning requests away with 529."
+          runbook_url: docs/monitoring.md#seamlineshedding
 
       - alert: SeamlineLoopLag
         expr: seamline_loop_lag_seconds > 0.25
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "A worker's event loop is falling behind."}
+        annotations:
+          summary: "An event loop on {{ $labels.instance }} is falling behind."
+          runbook_url: docs/monitoring.md#seamlinelooplag
 
       - alert: SeamlineFault
-        expr: sum by (stage) (increase(seamline_faults_total[15m])) > 0
+        expr: sum by (instance, stage) (increase(seamline_faults_total[15m])) > 0
         labels: {severity: warning}
-        annotations: {summary: "The proxy caught a bug of its own."}
+        annotations:
+          summary: "{{ $labels.instance }} caught a bug of its own, in stage {{ $labels.stage }}."
+          runbook_url: docs/monitoring.md#seamlinefault
 
       - alert: SeamlineHealsFailing
-        expr: sum by (cause) (increase(seamline_heals_total{outcome="failed", cause!="injection-refused"}[15m])) > 5
+        expr: |
+          sum by (instance, cause) (increase(seamline_heals_total{outcome="failed", cause!="injection-refused"}[15m])) > 5
         labels: {severity: warning}
-        annotations: {summary: "Transcripts are still refused after healing."}
+        annotations:
+          summary: "Transcripts on {{ $labels.instance }} are still refused after healing {{ $labels.cause }}."
+          runbook_url: docs/monitoring.md#seamlinehealsfailing
 
       - alert: SeamlineFailingOver
         expr: sum by (provider) (increase(seamline_failovers_total[5m])) > 0
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "A provider keeps being given up for the next target."}
+        annotations:
+          summary: "{{ $labels.provider }} keeps being given up for the next target."
+          runbook_url: docs/monitoring.md#seamlinefailingover
 
       - alert: SeamlineCacheMisses
         expr: |
@@ -51,15 +68,43 @@ groups:
           and sum by (provider) (rate(seamline_tokens_total{role="executor", kind="cache_write"}[15m])) > 1000
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "The prompt cache is written but seldom read."}
+        annotations:
+          summary: "The prompt cache of {{ $labels.provider }} is written but seldom read."
+          runbook_url: docs/monitoring.md#seamlinecachemisses
 
       - alert: SeamlineConfigRejected
         expr: sum by (instance) (increase(seamline_config_reloads_total{outcome="failed"}[15m])) > 0
         labels: {severity: warning}
-        annotations: {summary: "A config edit was refused, and the old config is running."}
+        annotations:
+          summary: "{{ $labels.instance }} refused a config edit, and runs on the old config."
+          runbook_url: docs/monitoring.md#seamlineconfigrejected
 
       - alert: SeamlineStateUnreachable
         expr: seamline_state_disconnected > 0
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "Workers cannot reach Redis."}
+        annotations:
+          summary: "Workers on {{ $labels.instance }} cannot reach Redis."
+          runbook_url: docs/monitoring.md#seamlinestateunreachable
+
+      - alert: SeamlineBudgetNearlySpent
+        expr: min by (key) (seamline_budget_remaining_usd / (seamline_budget_usd > 0)) < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The key {{ $labels.key }} has under a tenth of its budget left."
+          runbook_url: docs/monitoring.md#seamlinebudgetnearlyspent
+
+      - alert: SeamlineCausedMisses
+        expr: sum by (instance, cause) (increase(seamline_cache_misses_total{by="seamline"}[30m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is itself causing cache misses: {{ $labels.cause }}."
+          runbook_url: docs/monitoring.md#seamlinecausedmisses
+
+      - alert: SeamlineLedgerDropping
+        expr: sum by (instance) (increase(seamline_ledger_dropped_total[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} dropped ledger rows, so spend is undercounted."
+          runbook_url: docs/monitoring.md#seamlineledgerdropping

@@ -39,6 +39,13 @@ def test_the_alerts_fire_when_they_should():
     assert tested == [rule["alert"] for rule in ALERTS]
 
 
+@pytest.mark.parametrize("rule", ALERTS, ids=lambda rule: rule["alert"])
+def test_an_alert_says_where_and_links_to_its_runbook(rule):
+    assert re.search(r"\$labels\.(instance|provider|key)", rule["annotations"]["summary"])
+    page, anchor = rule["annotations"]["runbook_url"].split("#")
+    assert anchor == rule["alert"].lower() and f"### `{rule['alert']}`" in (DEPLOY.parent / page).read_text()
+
+
 @pytest.mark.parametrize("workers", ["1", "2"])
 async def test_every_metric_in_use_exists_from_start_up(spawn, workers):
     page = (await (await spawn("--simulate", "--workers", workers)).get("/metrics")).body
