@@ -1,0 +1,107 @@
+// The pieces that views are made of.
+
+import { fill, h } from "./dom.js";
+import { refresh } from "./route.js";
+
+export const heading = (title, note, ...actions) =>
+  h("div.heading", h("div", h("h1", title), note && h("p.note", note)), h("div.actions", actions));
+
+export const card = (title, note, content, ...actions) =>
+  h("section.card", h("header", h("div", h("h2", title), note && h("p.note", note)), actions), content);
+
+export const stat = (label, value, note) => h("div.card.stat", h("dt", label), h("dd", value), h("dd.note", note));
+export const badge = (tone, text) => h(`span.badge.${tone}`, text);
+export const empty = (title, ...hint) => h("div.empty", h("strong", title), h("p", hint));
+export const field = (label, input, hint) => h("label.field", h("span", label), input, hint && h("small", hint));
+
+export const select = (name, options, chosen, attributes = {}) =>
+  h(
+    "select",
+    { name, ...attributes },
+    options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)),
+  );
+
+/** Shows a placeholder, then what `render` makes of the promised value, or why there is none. */
+export function later(promise, render) {
+  const box = h("div.later", h("div.loading", { role: "status", "aria-label": "Loading" }));
+  promise
+    .then(render)
+    .catch((error) => failure(error))
+    .then((content) => fill(box, content));
+  return box;
+}
+
+const failure = (error) =>
+  h(
+    "div.empty.failure",
+    { role: "alert" },
+    h("strong", "This could not be loaded"),
+    h("p", error.message),
+    h("button", { onclick: refresh }, "Try again"),
+  );
+
+/** A listener that disables its button while `work` runs, and puts any error's words in `alert`. */
+export const attempt = (alert, work) => async (event) => {
+  event.preventDefault();
+  const button = event.submitter ?? event.currentTarget;
+  button.disabled = true;
+  fill(alert);
+  try {
+    await work(event);
+  } catch (error) {
+    fill(alert, error.message);
+  }
+  button.disabled = false;
+};
+
+export const alertLine = () => h("p.alert", { role: "alert" });
+
+/** Links that choose one of a few settings. Each option is `[label, href, isChosen]`. */
+export const tabs = (label, options) =>
+  h(
+    "div.tabs",
+    { role: "group", "aria-label": label },
+    options.map(([text, href, isChosen]) => h("a", { href, "aria-current": isChosen && "true" }, text)),
+  );
+
+/** Each column is `[title, cell, classes]`. `.number` aligns it right, and `.wide` hides it on a phone. */
+export function table(columns, rows, footer) {
+  const line = (row) => h("tr", columns.map(([, cell, classes = ""]) => h(`td${classes}`, cell(row))));
+  const titles = columns.map(([title, , classes = ""]) => h(`th${classes}`, { scope: "col" }, title));
+  const parts = [h("thead", h("tr", titles)), h("tbody", rows.map(line)), footer && h("tfoot", line(footer))];
+  return h("div.scroll", h("table", parts));
+}
+
+export const meter = (share, tone = "good") =>
+  h(`div.meter.${tone}`, h("div", { style: { width: `${Math.min(share, 1) * 100}%` } }));
+
+/** Bars, longest first. Each item is `{label, value, note}`. */
+export function ranking(items, format, tone) {
+  const most = Math.max(...items.map(({ value }) => value));
+  const line = ({ label, value, note }) =>
+    h("li", h("span.name", label), h("b", format(value)), meter(value / most, tone), note && h("small", note));
+  return firstFew(h("ul.ranking"), items, line, 6);
+}
+
+/** Fills `list` a few items at a time, so that thousands cost nothing until they are asked for. */
+export function firstFew(list, items, render, count) {
+  const more = h("button.quiet.more", { onclick: () => show(100) });
+  function show(further) {
+    const shown = list.children.length;
+    list.append(...items.slice(shown, shown + further).map(render));
+    const left = items.length - list.children.length;
+    fill(more, `Show ${Math.min(left, 100)} more`).hidden = !left;
+  }
+  show(count);
+  return [list, more];
+}
+
+export function dialog(title, ...content) {
+  const box = h("dialog", { "aria-label": title, onclose: () => box.remove() }, h("h2", title), content);
+  document.body.append(box);
+  box.showModal();
+  return box;
+}
+
+export const closeButton = (label) =>
+  h("button", { type: "button", onclick: (event) => event.target.closest("dialog").close() }, label);
