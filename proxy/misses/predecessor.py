@@ -1,0 +1,47 @@
+"""Which of a thread's recent turns a new one continues."""
+
+from collections.abc import Sequence
+
+from proxy.misses import compare, pieces
+from proxy.misses.compare import Layout
+from proxy.misses.turn import Turn
+
+
+def choose(recent: Sequence[Turn], turn: Turn, *, is_whole_thread: bool) -> int | None:
+    """An index into `recent`, which is newest first.
+
+    A turn that follows none of them rewrote the latest. But if older turns are forgotten, it may as well follow one of
+    those, as parallel runs of one task do, and then it has no predecessor.
+    """
+    new = Layout(turn.client, is_automatic=turn.is_automatic)
+    olds = dict(enumerate(Layout(old.client, is_automatic=old.is_automatic) for old in recent))
+    same_head = {at: old for at, old in olds.items() if _has_same_head(old, new)}
+    for candidates in same_head, olds:
+        if (found := _continued(candidates, new)) is not None:
+            return found
+    return 0 if is_whole_thread else None
+
+
+def _has_same_head(old: Layout, new: Layout) -> bool:
+    return compare.changed_tool(old, new) is None and compare.changed_system_block(old, new) is None
+
+
+def _continued(candidates: dict[int, Layout], new: Layout) -> int | None:
+    """The latest whose messages it shares, unless it carries on a longer, later one with an edit.
+
+    Every turn from before an edited message is shared, and is not what the client meant to continue.
+    """
+    shared = next((at for at, old in candidates.items() if compare.changed_message(old, new) is None), None)
+    length = 0 if shared is None else len(candidates[shared].messages)
+    answered = {piece.digest for piece in new.messages[: _last_reply(new)]}
+    for at, old in candidates.items():
+        if at == shared:
+            break
+        prompts = [piece for piece in old.cached_messages if piece.flags & pieces.USER]
+        if len(old.messages) > length and prompts and prompts[-1].digest in answered:
+            return at
+    return shared
+
+
+def _last_reply(layout: Layout) -> int:
+    return max((at for at, piece in enumerate(layout.messages) if piece.flags & pieces.ASSISTANT), default=0)
