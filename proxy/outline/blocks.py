@@ -11,12 +11,16 @@ from msgspec import Raw, Struct
 from proxy import marks
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
-from proxy.outline.model import Block, Message, Tool
+from proxy.outline.image_shape import media_type_of
+from proxy.outline.model import Block, Message, Sources, Tool
 from proxy.wire.nesting import DEEPEST, NEEDS_CHECK, check_nesting
 from proxy.wire.splice import decode_items, field, fields
 
+LONGEST_CALL_NAME = 200
 _ABSENT = Raw()
-_CLIENT_ID = re.compile(r"[a-zA-Z0-9_-]+")
+_EMPTY_STRING = Raw(b'""')
+_CALL = m.CONTENT | m.CALL
+_is_client_id = re.compile(r"[a-zA-Z0-9_-]+").fullmatch
 _BLANK_JSON = re.compile(
     rb'"(?:[ ]|\\[ntrf]|\\u00(?:0[9a-dA-D]|20|[aA]0)|\xc2\xa0|\xe2\x80[\x80-\x8a]|\xe3\x80\x80)*+"'
 )
@@ -24,10 +28,34 @@ _NOTHING = re.compile(rb'|null|""|\[\s*+\]')
 _EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
 _MINTED = re.compile(b'"' + re.escape(marks.SIGNATURE_PREFIX.encode()))
 _ARRAY, _OBJECT, _STRING = re.compile(rb"\["), re.compile(rb"\{"), re.compile(rb'"')
+_is_object = _OBJECT.match
 
 
 class Marker(Struct, gc=False):
     ttl: str | None = None
+
+
+# Any JSON but an object, so that a field that some block uses in another way does not make the request a misfit.
+_Other = str | float | bool | list[Raw] | None
+
+
+class _Source(Struct, gc=False):
+    type: Any = None
+    media_type: Any = None
+    data: Raw = _ABSENT
+
+
+class Citation(Struct, gc=False):
+    type: Any = None
+    url: Any = None
+    document_index: Any = None
+    search_result_index: Any = None
+
+    def needs(self) -> Sources:
+        documents, results = (
+            n + 1 if isinstance(n, int) else 0 for n in (self.document_index, self.search_result_index)
+        )
+        return Sources(self.type == "web_search_result_location", documents, results)
 
 
 class _WireBlock(Struct, gc=False):
@@ -43,8 +71,11 @@ class _WireBlock(Struct, gc=False):
     is_error: Any = None
     status: Any = None
     tool: Raw = _ABSENT
-    tool_changes: Raw = _ABSENT
     cache_control: Marker | None = None
+    tool_changes: Raw = _ABSENT
+    citations: Raw = _ABSENT
+    source: _Source | _Other = None
+    toolset_name: Any = None
 
 
 class _WireMessage(Struct, gc=False):
@@ -61,17 +92,24 @@ class _Part(Struct, gc=False):
     text: Raw = _ABSENT
     tool_name: str = ""
     cache_control: Marker | None = None
+    source: _Source | _Other = None
 
 
 class _SearchContent(Struct, gc=False):
     tool_references: list[_Part] | None = None
 
 
+class _Schema(Struct, gc=False, rename="camel"):
+    one_of: Raw = _ABSENT
+    any_of: Raw = _ABSENT
+    all_of: Raw = _ABSENT
+
+
 class WireTool(Struct, gc=False):
     type: str | None = None
     name: str | None = None
     defer_loading: bool | None = None
-    input_schema: Raw = _ABSENT
+    input_schema: _Schema | _Other = None
     cache_control: Marker | None = None
     model: Any = None
     max_uses: Any = None
@@ -89,6 +127,8 @@ _decode_message = msgspec.json.Decoder(_WireMessage).decode
 _decode_block = msgspec.json.Decoder(_WireBlock).decode
 _decode_blocks = msgspec.json.Decoder(list[_WireBlock]).decode
 _decode_parts = msgspec.json.Decoder(list[_Part]).decode
+_decode_citations = msgspec.json.Decoder(list[Citation]).decode
+read_citation = msgspec.json.Decoder(Citation).decode
 _decode_search = msgspec.json.Decoder(_SearchContent).decode
 _decode_change = msgspec.json.Decoder(_ToolChange).decode
 _decode_tool = msgspec.json.Decoder(WireTool).decode
@@ -96,6 +136,12 @@ _decode_tools = msgspec.json.Decoder(list[WireTool] | None).decode
 
 # Shared by every message that has one, which keeps cached outlines small.
 _PLAIN_TEXT = Block("text", m.CONTENT)
+_SOURCES = {
+    "web_search_tool_result": Sources(searches=1),
+    "web_fetch_tool_result": Sources(documents=1),
+    "document": Sources(documents=1),
+    "search_result": Sources(results=1),
+}
 
 
 def ttl_of(marker: Marker | None) -> str:
@@ -154,7 +200,15 @@ def read_system(source: bytes | Raw) -> tuple[Block, ...]:
 
 
 def read_tools(source: bytes | Raw) -> tuple[Tool, ...]:
-    return tuple(map(_digest_tool, _decode_tools(source) or ())) if source else ()
+    tools: list[Tool] = []
+    names: set[str | None] = set()
+    for wire in (_decode_tools(source) if source else None) or ():
+        tool = _digest_tool(wire)
+        if wire.name in names and wire.name:
+            tool = msgspec.structs.replace(tool, traits=tool.traits | m.DUPLICATE)
+        names.add(wire.name)
+        tools.append(tool)
+    return tuple(tools)
 
 
 def read_tool(raw: bytes) -> Tool:
@@ -166,14 +220,20 @@ def _digest(wire: _WireBlock) -> Block:
     if kind == "text":
         if _BLANK_JSON.fullmatch(wire.text):
             block = Block("text", m.CONTENT | m.BLANK | (m.EMPTY if len(wire.text) == 2 else 0))
+        elif wire.citations and _ARRAY.match(wire.citations):
+            block = _digest_cited(wire.citations)
         elif wire.cache_control is None:
             return _PLAIN_TEXT
         else:
             block = Block("text", m.CONTENT)
     elif kind == "tool_use":
-        call_id = _text(wire.id)
-        traits = m.CONTENT | m.CALL | (0 if _CLIENT_ID.fullmatch(call_id) else m.ODD_ID)
-        block = Block("tool_use", traits, call_id, _text(wire.name))
+        # Written out, since every call of a long history comes by here.
+        call_id, name = wire.id if type(wire.id) is str else "", wire.name if type(wire.name) is str else ""
+        block = Block("tool_use", _CALL if _is_client_id(call_id) else _CALL | m.ODD_ID, call_id, name)
+        if not _is_object(wire.input):
+            block.traits |= m.ODD_INPUT
+        if len(name) > LONGEST_CALL_NAME:
+            block.traits |= m.LONG_NAME
     elif kind == "tool_result":
         block = _digest_result(wire)
     elif kind in ("thinking", "redacted_thinking"):
@@ -187,7 +247,10 @@ def _digest(wire: _WireBlock) -> Block:
     elif kind.endswith("_tool_result") and kind != "mcp_tool_result":
         block = _digest_server_result(wire)
     else:
-        block = Block(kind, m.CONTENT | (0 if _NOTHING.fullmatch(wire.tool_changes) else m.HIDDEN_TOOLS))
+        block = _digest_other(wire)
+    if wire.toolset_name is not None:
+        block.toolset = _text(wire.toolset_name)
+        block.traits |= m.TOOLSET
     if wire.cache_control is not None:
         block.ttl = ttl_of(wire.cache_control)
         block.traits |= m.MARKED
@@ -198,31 +261,73 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _digest_result(wire: _WireBlock) -> Block:
-    block = Block("tool_result", m.RESULT | (m.RUNNING if wire.status == "running" else 0), _text(wire.tool_use_id))
-    if not _ARRAY.match(wire.content):
-        if wire.is_error and _NOTHING.fullmatch(wire.content):
-            block.traits |= m.EMPTY
-        return block
-    parts = _decode_parts(wire.content)
-    block.references = tuple(part.tool_name for part in parts if part.type == "tool_reference")
-    block.inner_ttls = tuple(ttl_of(part.cache_control) for part in parts if part.cache_control is not None)
-    if block.references:
-        block.traits |= m.REFERENCES | (m.MIXED if len(block.references) < len(parts) else 0)
-    if block.inner_ttls:
-        block.traits |= m.MARKED
-    if any(_BLANK_JSON.fullmatch(part.text) for part in parts):
-        block.traits |= m.BLANK
-    if wire.is_error and all(len(part.text) == 2 for part in parts):
+def _digest_cited(source: Raw) -> Block:
+    needs = [Sources(), *(citation.needs() for citation in _decode_citations(source))]
+    most = Sources(*map(max, zip(*map(msgspec.structs.astuple, needs), strict=True)))
+    return Block("text", m.CONTENT | m.CITES, sources=most)
+
+
+def _digest_other(wire: _WireBlock) -> Block:
+    block = Block(wire.type, m.CONTENT | (0 if _NOTHING.fullmatch(wire.tool_changes) else m.HIDDEN_TOOLS))
+    if wire.type == "image":
+        block.traits |= _image_traits(wire.source)
+    elif wire.type in _SOURCES:
+        block.traits |= m.SOURCE
+        block.sources = _SOURCES[wire.type]
+    elif wire.type == "fallback":
+        block.traits |= m.FALLBACK
+    elif wire.type == "compaction" and wire.content == _EMPTY_STRING:  # null is a summary that failed, and is legal
         block.traits |= m.EMPTY
     return block
+
+
+def _image_traits(source: _Source | _Other) -> int:
+    if not isinstance(source, _Source) or source.type != "base64":
+        return m.IMAGE
+    is_odd = source.data == _EMPTY_STRING or media_type_of(source.data) not in (None, source.media_type)
+    return m.IMAGE | (m.ODD_IMAGE if is_odd else 0)
+
+
+def _digest_result(wire: _WireBlock) -> Block:
+    call_id = wire.tool_use_id if type(wire.tool_use_id) is str else ""
+    block = Block("tool_result", m.RESULT | m.RUNNING if wire.status == "running" else m.RESULT, call_id)
+    if _ARRAY.match(wire.content):
+        _digest_parts(block, _decode_parts(wire.content), is_error=bool(wire.is_error))
+    elif wire.is_error and _NOTHING.fullmatch(wire.content):
+        block.traits |= m.EMPTY
+    return block
+
+
+def _digest_parts(result: Block, parts: list[_Part], *, is_error: bool) -> None:
+    traits = m.EMPTY if is_error and all(len(part.text) == 2 for part in parts) else 0
+    is_plain = True
+    for part in parts:
+        if part.type != "text" or part.cache_control is not None:
+            is_plain = False
+        if _BLANK_JSON.fullmatch(part.text):
+            traits |= m.BLANK
+    result.traits |= traits
+    if is_plain:
+        return
+    result.references = tuple(part.tool_name for part in parts if part.type == "tool_reference")
+    result.inner_ttls = tuple(ttl_of(part.cache_control) for part in parts if part.cache_control is not None)
+    kinds = [part.type for part in parts if part.type != "text"]
+    if result.references:
+        traits |= m.REFERENCES | (m.MIXED if len(result.references) < len(parts) else 0)
+    if "document" in kinds or "search_result" in kinds:
+        traits |= m.SOURCE
+        result.sources = Sources(0, kinds.count("document"), kinds.count("search_result"))
+    for part in parts:
+        if part.type == "image":
+            traits |= _image_traits(part.source)
+    result.traits |= traits | (m.MARKED if result.inner_ttls else 0) | (m.ODD_ERROR if is_error and kinds else 0)
 
 
 def _digest_tool_change(wire: _WireBlock) -> Block:
     change = _decode_change(wire.tool) if wire.tool else _ToolChange()
     if change.definition is not None:
         tool = _digest_tool(change.definition)
-        traits = m.CONTENT | m.DEFINITION | tool.traits & m.ADVISOR
+        traits = m.CONTENT | m.DEFINITION | tool.traits & (m.ADVISOR | m.UNION)
         return Block(wire.type, traits, name=tool.name, definition=tool)
     if change.type == "tool_reference":
         traits = m.CONTENT | m.REFERENCES
@@ -246,7 +351,10 @@ def _digest_server_call(wire: _WireBlock) -> Block:
 
 def _digest_server_result(wire: _WireBlock) -> Block:
     block = Block(wire.type, m.CONTENT | m.SERVER_RESULT, _text(wire.tool_use_id))
-    if wire.type == "tool_search_tool_result":
+    if wire.type in _SOURCES:
+        block.traits |= m.SOURCE
+        block.sources = _SOURCES[wire.type]
+    elif wire.type == "tool_search_tool_result":
         block.traits |= m.SEARCH
         if _OBJECT.match(wire.content):
             block.references = tuple(part.tool_name for part in _decode_search(wire.content).tool_references or ())
@@ -290,6 +398,9 @@ def _digest_tool(wire: WireTool) -> Tool:
     kind, name, ttl = wire.type or "custom", wire.name or "", ttl_of(wire.cache_control)
     traits = (m.DEFERRED if wire.defer_loading else 0) | (m.MARKED if ttl else 0)
     if kind == "custom":
+        schema = wire.input_schema
+        if isinstance(schema, _Schema) and (schema.one_of or schema.any_of or schema.all_of):
+            traits |= m.UNION
         return Tool("custom", name, traits, ttl)
     if advisor_shape.is_declaration_type(kind):
         caching = _text(wire.caching.get("ttl", "5m")) if isinstance(wire.caching, dict) else ""
@@ -299,6 +410,6 @@ def _digest_tool(wire: WireTool) -> Tool:
         traits |= m.SEARCH
     elif kind == "tool_reference":
         traits |= m.REFERENCES
-    elif not wire.input_schema:
+    elif wire.input_schema is None:
         traits |= m.TYPED | (m.HIDDEN_TOOLS if kind.endswith("toolset") or not name else 0)
     return Tool(kind, name, traits, ttl)

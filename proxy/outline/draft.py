@@ -16,12 +16,17 @@ from proxy.wire.splice import Buffer, edit_array, edit_object, encode, field, it
 
 
 class Draft:
-    __slots__ = ("_changes", "betas", "envelope", "messages", "outline", "preamble_traits", "system", "tools", "traits")
+    __slots__ = (
+        "_changes", "betas", "envelope", "is_translated", "messages", "outline", "preamble_traits", "resumes",
+        "system", "tools", "traits",
+    )  # fmt: skip
 
     def __init__(self, outline: Outline, betas: tuple[str, ...] = ()) -> None:
         self.outline = outline
         self.envelope = outline.envelope
         self.betas = betas
+        self.is_translated = False
+        self.resumes = outline.envelope.resumes  # then the last message must stay as it was returned
         self.system = outline.envelope.system
         self._changes: dict[str, bytes | None] = {}
         self.tools = outline.envelope.tools
@@ -33,11 +38,18 @@ class Draft:
         twin.outline, twin.envelope, twin.betas, twin.system = self.outline, self.envelope, self.betas, self.system
         twin.messages, twin.traits = self.messages, self.traits
         twin.tools, twin.preamble_traits, twin._changes = self.tools, self.preamble_traits, self._changes
+        twin.is_translated, twin.resumes = self.is_translated, self.resumes
         return twin
 
     @property
     def is_changed(self) -> bool:
         return bool(self._changes) or self.messages is not self.outline.messages
+
+    @property
+    def keeps_fallen_calls(self) -> bool:
+        """With resumption, calls made before a `fallback` block go back as they are, and get no result."""
+        has_resumption = self.envelope.has_resumption or any(beta.startswith("resumption-") for beta in self.betas)
+        return has_resumption and not self.is_translated
 
     def set_messages(self, messages: list[Message]) -> None:
         traits = 0

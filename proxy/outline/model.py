@@ -37,6 +37,28 @@ UNKNOWN_VARIANT = 1 << 23
 PADDED = 1 << 24  # an Advisor block with undocumented fields
 DEFERRED = 1 << 25
 TYPED = 1 << 26  # a tool that Anthropic defines, with no schema of its own
+IMAGE = 1 << 27  # an image, or a result that holds one
+ODD_IMAGE = 1 << 28  # one that is empty, or not of the kind that it is labelled
+ODD_ERROR = 1 << 29  # an error result that holds more than text
+ODD_INPUT = 1 << 30  # a client call whose input is not an object
+LONG_NAME = 1 << 31
+CITES = 1 << 32  # text with citations
+SOURCE = 1 << 33  # something that text can cite, or a result that holds it
+TOOLSET = 1 << 34  # a call to a member of a toolset, or a result that names one
+FALLBACK = 1 << 35  # where another model took the turn over
+UNION = 1 << 36  # a tool whose schema has `oneOf`, `anyOf` or `allOf` at its root
+DUPLICATE = 1 << 37  # a tool with the name of an earlier one
+
+
+class Sources(Struct, frozen=True, gc=False):
+    """How many things of each kind a block holds that can be cited, or how many its citations need."""
+
+    searches: int = 0  # web searches
+    documents: int = 0
+    results: int = 0  # `search_result` blocks
+
+    def exceeds(self, other: "Sources") -> bool:
+        return self.searches > other.searches or self.documents > other.documents or self.results > other.results
 
 
 class Tool(Struct, frozen=True, gc=False):
@@ -60,6 +82,8 @@ class Block(Struct, gc=False):
     inner_ttls: tuple[str, ...] = ()  # markers inside a result's content
     seal: int = 0  # a checksum of a thinking block's signature
     definition: Tool | None = None
+    toolset: str = ""
+    sources: Sources = Sources()
     raw: bytes = b""  # only once a draft has opened the block
 
 
@@ -95,6 +119,9 @@ class Envelope(Struct):
     system: tuple[Block, ...]
     ttl: str
     forced_tool: str | None
+    is_side_call: bool  # it forces a tool or asks for structured output
+    has_resumption: bool
+    resumes: bool  # it carries a resumption token
     has_thread: bool
     continues_thread: bool
     sets_block_binding: bool

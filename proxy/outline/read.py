@@ -16,6 +16,7 @@ from proxy.wire.text import check_utf8, replace_lone_surrogates
 
 _ARRAY_START = re.compile(rb"\[")
 _ARRAY_END = re.compile(rb"\s*+\]")
+_NULL = Raw(b"null")
 _COMMA = re.compile(rb"\s*+,")
 
 
@@ -31,6 +32,8 @@ class _Setting(Struct, gc=False):
     model: Any = None
     user_id: Any = None
     block_binding: Any = None
+    token: Raw = Raw()
+    format: Raw = Raw()
 
 
 class _WireRequest(Struct, gc=False):
@@ -44,6 +47,9 @@ class _WireRequest(Struct, gc=False):
     thread: _Setting | None = None
     thinking: _Setting | None = None
     metadata: _Setting | None = None
+    resumption: _Setting | None = None
+    output_config: _Setting | None = None
+    output_format: Raw = Raw()
     mcp_servers: list[Raw] | None = None
     fallbacks: list[_Setting] | str | None = None
 
@@ -148,6 +154,9 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         system=read_system(wire.system) if wire.system else (),
         ttl=ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
+        is_side_call=_is_side_call(wire),
+        has_resumption=wire.resumption is not None and wire.resumption.type != "disabled",
+        resumes=wire.resumption is not None and _is_given(wire.resumption.token),
         has_thread=wire.thread is not None,
         continues_thread=wire.thread is not None and wire.thread.type == "continue",
         sets_block_binding=wire.thinking is not None and wire.thinking.block_binding is not None,
@@ -155,6 +164,16 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         user_id=user_id if isinstance(user_id, str) else "",
         fallback_models=_fallback_models(wire.fallbacks) if wire.fallbacks else (),
     )
+
+
+def _is_side_call(wire: _WireRequest) -> bool:
+    if wire.tool_choice is not None and wire.tool_choice.type in ("tool", "any"):
+        return True
+    return _is_given(wire.output_format) or (wire.output_config is not None and _is_given(wire.output_config.format))
+
+
+def _is_given(value: Raw) -> bool:
+    return bool(value) and value != _NULL
 
 
 def _fallback_models(fallbacks: list[_Setting] | str) -> tuple[str | None, ...]:

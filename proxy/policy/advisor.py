@@ -12,7 +12,7 @@ from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Tool
 from proxy.policy.own_advisor import FUNCTION, Allowance, allowance, unfold_consultations
 from proxy.providers.base import Provider
-from proxy.repairs.removal import edit_blocks, remove_blocks, remove_tools
+from proxy.repairs.removal import edit_blocks, keep_one_tool_loaded, remove_blocks, remove_tools
 from proxy.repairs.server_pairs import remove_pairs
 from proxy.routing.table import Lane, RoutingTable, Scope
 from proxy.wire.splice import edit_object, encode, field, fields
@@ -21,8 +21,11 @@ SHADOWED = "advisor-tool-shadowed-by-proxy-advisor"
 UNSUPPORTED = "advisor-tool-unsupported-destination"
 OUTSIDE_SCOPE = "advisor-tool-outside-model-scope"
 FORWARDED = "advisor-tool-forwarded"
-DECISIONS = (SHADOWED, UNSUPPORTED, OUTSIDE_SCOPE, FORWARDED)
+OFFERED = "advisor-tool-offered"
+DECISIONS = (SHADOWED, OFFERED, UNSUPPORTED, OUTSIDE_SCOPE, FORWARDED)
 TRIMMED = "advisor-history-trimmed"
+_CLIENT_TOOL_TYPES = ("custom", "bash_", "text_editor_", "memory_", "computer_", "browser_")
+_UNDECLARED = Tool("custom", advisor_shape.NAME, 0, "")  # a declaration that sets no limits of its own
 
 
 class Ruling(Struct):
@@ -38,13 +41,18 @@ def apply_advisor_policy(
 ) -> Ruling:
     """`refused`: this upstream has already turned the declaration down."""
     takes_advisor = provider.capabilities.advisor and not refused
+    settings = table.config.advisor
+    is_offered = settings.undeclared and _invites_offer(draft) and _is_shadowed(draft, table, scope, provider)
+    if is_offered and (allowed := allowance(draft, _UNDECLARED, settings)):
+        _shadow(draft, [], offer=True)
+        return Ruling(OFFERED, False, False, allowed)
     if not (draft.traits | draft.preamble_traits) & m.ADVISOR:
         if not takes_advisor:
             _drop_beta(draft)
         return Ruling(None, takes_advisor, is_declared=False)
     declarations = [tool for tool in draft.declared_tools() if tool.traits & m.ADVISOR]
     if declarations and _is_shadowed(draft, table, scope, provider):
-        allowed = allowance(draft, declarations[-1], table.config.advisor)
+        allowed = allowance(draft, declarations[-1], settings)
         _shadow(draft, declarations, offer=allowed is not None)
         return Ruling(SHADOWED, False, True, allowed)
     if not takes_advisor:
@@ -67,6 +75,13 @@ def _has_own_function(draft: Draft) -> bool:
     return any(tool.name == advisor_shape.NAME and not tool.traits & m.ADVISOR for tool in draft.declared_tools())
 
 
+def _invites_offer(draft: Draft) -> bool:
+    """An agent's own turn, with no Advisor declared. Titles, hooks and extractions need no advice."""
+    if draft.envelope.is_side_call or any(tool.traits & m.ADVISOR for tool in draft.declared_tools()):
+        return False
+    return any(tool.type.startswith(_CLIENT_TOOL_TYPES) for tool in draft.tools)
+
+
 def _is_shadowed(draft: Draft, table: RoutingTable, scope: Scope, provider: Provider) -> bool:
     if table.advisor is None or (table.config.advisor.mode == "fallback" and provider.capabilities.advisor):
         return False
@@ -84,9 +99,8 @@ def _withhold(draft: Draft, declarations: list[Tool]) -> None:
     names = _remove_history(draft, declarations, spare=lambda _: False)
     if draft.envelope.forced_tool in names:
         release_tool_choice(draft)
-    if remove_tools(draft, m.ADVISOR) and draft.tools and all(tool.traits & m.DEFERRED for tool in draft.tools):
-        # The API needs one loaded tool, and the Advisor was the only one.
-        draft.set_tools([edit_object(raw, defer_loading=None) for _, raw in draft.open_tools()])
+    if remove_tools(draft, m.ADVISOR):
+        keep_one_tool_loaded(draft)
 
 
 def _shadow(draft: Draft, declarations: list[Tool], *, offer: bool) -> None:

@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from proxy.errors import ApiError
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
-from proxy.outline.blocks import read_message
 from proxy.outline.draft import Draft
 from proxy.outline.model import Outline
 from proxy.policy import advisor, tool_search
 from proxy.policy.advisor import Ruling
+from proxy.policy.continuation import append_answer
 from proxy.providers.base import Order, Outbound
 from proxy.repairs import healing
 from proxy.repairs.healing import NO_LESSONS, Lessons
@@ -75,7 +74,9 @@ def _tool_search_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     mode, settings = job.target.provider.tool_search, job.table.server
     if mode == "expand":
         return (tool_search.EXPANDED,) if tool_search.expand(draft) else ()
-    is_declined = not job.ask.may_inject or job.ask.counts_tokens or healing.INJECTION in job.lessons
+    ask = job.ask
+    is_declined = not ask.may_inject or ask.counts_tokens or healing.INJECTION in job.lessons
+    is_declined = is_declined or tool_search.mishandles_search(ask.user_agent)
     plan.injected = (
         mode == "inject" and settings.tool_search and not is_declined and tool_search.inject(draft, settings)
     )
@@ -95,7 +96,7 @@ def _repairs(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     mode, capabilities = job.table.server.repair, job.target.provider.capabilities
     if mode == "off":
         return ()
-    rules = RULES if capabilities.runs_claude else RULES_BEFORE_TRANSLATION
+    rules = RULES_BEFORE_TRANSLATION if draft.is_translated else RULES
     subject = draft if mode == "on" else draft.copy()
     plan.repairs = repair(subject, first_party=capabilities.is_strict, rules=rules, observer=job.observer)
     if job.ask.lone_surrogates:
@@ -138,10 +139,10 @@ def plan_attempt(
 def _run_stages(job: _Job, faults: dict[str, Exception]) -> Plan:
     """A bug in a stage must not fail the request, so the work starts over without that stage."""
     draft = Draft(job.ask.outline, job.ask.betas)
+    draft.is_translated = not job.target.provider.capabilities.runs_claude
     plan = Plan(draft, faults=faults)
     if job.so_far is not None:
-        raw = encode({"role": "assistant", "content": job.so_far["content"]})
-        draft.set_messages([*draft.messages, replace(read_message(raw), raw=raw)])
+        append_answer(draft, job.so_far)
     if (model := job.target.provider.model_id(job.target.model)) != draft.envelope.model:
         draft.set_member("model", encode(model))
     for name, stage in _STAGES:

@@ -1,8 +1,33 @@
-"""Each reason code that `explain` can report, in a sentence."""
+"""Each reason code of a rule, a heal or a policy, in a sentence."""
 
 from proxy.policy import advisor, tool_search
+from proxy.repairs import healing
 
+_HEALED = {
+    healing.THINKING: "The destination could not verify some thinking, so it is left out.",
+    healing.ADVICE: "The destination could not read some encrypted advice, so it is left out.",
+    healing.ADVISOR: "The destination refused the Advisor, so it is withheld.",
+    healing.REPEATED_IDS: "The destination refused a tool id that an earlier turn has, so it is renamed.",
+    healing.BLANK_TEXT: "The destination refused text that is only white space, so it is left out.",
+    healing.FINAL_THINKING: "The destination refused a turn that ends on thinking, so a short text follows it.",
+    healing.SEARCH_REFERENCE: "The destination refused a reference to the search tool, so it is left out.",
+    healing.CITATION: "The destination could not find a citation's source, so the text goes without it.",
+    healing.IMAGE: "The destination refused an image, so a short text stands in for it.",
+    healing.INNER_MARKER: "The destination refused a cache marker inside a result, so it is put on the result.",
+    healing.INJECTION: "The destination refused a request with tool search injected, so it goes without.",
+}
 WHY = {
+    **{f"healed-{cause}": sentence for cause, sentence in _HEALED.items()},
+    "duplicate-tool": "The API refuses two tools of one name.",
+    "schema-union": "The API refuses oneOf, anyOf and allOf at the top level of a tool's schema.",
+    "image-data": "The API refuses an empty image, and one that is not of its media type.",
+    "tool-call-input": "The API needs a tool call's input to be an object.",
+    "tool-call-name": "The API refuses a tool call whose name is over 200 characters.",
+    "toolset-name": "The API needs a tool result to name the same toolset as its call.",
+    "error-result": "The API takes only text in an error result.",
+    "dangling-citation": "The API refuses a citation whose source is not in the request.",
+    "trailing-thinking": "The API refuses a request that ends on thinking.",
+    "tool-search-orphan-result": "The API refuses a tool search result that has no call before it.",
     "tool-search-pair": "The API refuses a tool search result that names an absent tool, or that has no search tool.",
     "tool-reference": "The API refuses a reference to a tool that this request lacks, or one mixed with other content.",
     "advisor-malformed": "The API refuses an Advisor call with input or a foreign id, and a result without its string.",
@@ -13,11 +38,13 @@ WHY = {
     "missing-tool-result": "The API needs each tool call's result at the start of the next user turn.",
     "orphan-tool-result": "The API refuses a tool result with no call in the turn before, and a second result.",
     "tool-id": "The API needs tool ids that are unique and hold only letters, digits, _ and -.",
-    "empty-content": "The API refuses empty text, empty messages and empty error results.",
+    "empty-content": "The API refuses empty text, messages, compactions and error results.",
     "foreign-thinking": "The API refuses thinking that it did not sign.",
     "cache-markers": "The API allows four cache markers, with the one-hour ones first.",
     "lone-surrogate": "Half of a surrogate pair is not valid JSON to the API.",
     advisor.SHADOWED: "The proxy's own Advisor takes the name.",
+    advisor.OFFERED: "The client declared no Advisor, and the proxy offers its own.",
+    advisor.FORWARDED: "The Advisor went to the destination as it was declared.",
     advisor.UNSUPPORTED: "This destination is not sent the Advisor.",
     advisor.OUTSIDE_SCOPE: "The Advisor's model is outside the key's scope.",
     advisor.TRIMMED: "On a routed request, replayed advice keeps only its documented variants and fields.",

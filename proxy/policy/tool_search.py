@@ -22,6 +22,11 @@ def _folded(names: tuple[str, ...]) -> frozenset[str]:
     return frozenset(name.casefold() for name in (*names, advisor_shape.NAME))
 
 
+def mishandles_search(user_agent: bytes) -> bool:
+    """The Vercel AI SDK reports a search that it did not declare as a call to an unavailable tool."""
+    return b"ai-sdk/" in user_agent
+
+
 def inject(draft: Draft, settings: Server) -> bool:
     """It depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
     if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & (m.DEFERRED | m.SEARCH):
@@ -55,7 +60,8 @@ def expand(draft: Draft) -> bool:
     if not (draft.traits | draft.preamble_traits) & (m.SEARCH | m.DEFERRED | m.REFERENCES | m.DEFINITION):
         return False
     # By name, so that a later definition replaces an earlier one in its place.
-    known = {tool.name or f"#{index}": (tool, raw) for index, (tool, raw) in enumerate(draft.open_tools())}
+    declared = [(tool, raw) for tool, raw in draft.open_tools() if not tool.traits & m.DUPLICATE]
+    known = {tool.name or f"#{index}": (tool, raw) for index, (tool, raw) in enumerate(declared)}
     blocks = draft.open_places([place for place, _ in draft.find(m.SEARCH | m.REFERENCES | m.DEFINITION)])
     wanted = {block.name for _, block in draft.find(m.CALL)} | {draft.envelope.forced_tool or ""}
     withdrawn: set[str] = set()

@@ -12,6 +12,7 @@ from proxy.outline.draft import Draft, edit_block, new_block, new_message, text_
 from proxy.outline.model import Block, Message, Place
 from proxy.repairs.references import referenced_name
 from proxy.repairs.removal import edit_blocks
+from proxy.repairs.tool_blocks import part_as_text
 from proxy.wire import splice
 
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
@@ -23,23 +24,23 @@ _ORPHAN_LABEL = text_block("Output of an earlier tool call:")
 class _Round:
     """An assistant turn's calls, and the messages up to the next assistant turn."""
 
-    calls: list[str] = field(default_factory=list)
+    calls: dict[str, Block] = field(default_factory=dict)  # those that need a result, by id
     replies: list[int] = field(default_factory=list)
     results: dict[str, Place] = field(default_factory=dict)  # the valid ones, in order
     orphans: list[Place] = field(default_factory=list)
     misplaced: list[Place] = field(default_factory=list)  # valid, but behind other content
 
     @property
-    def missing(self) -> list[str]:
-        return [call for call in dict.fromkeys(self.calls) if call not in self.results] if self.replies else []
+    def missing(self) -> list[Block]:
+        return [call for call in self.calls.values() if call.id not in self.results] if self.replies else []
 
 
-def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
+def _rounds(draft: Draft) -> Iterator[_Round]:
     current = _Round()
     running: set[str] = set()
     called: set[str] = set()
     behind_content = False
-    for index, message in enumerate(messages):
+    for index, message in enumerate(draft.messages):
         if message.is_setting:
             continue
         if message.role != "assistant":
@@ -52,8 +53,10 @@ def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
                 if message.role != "assistant":
                     behind_content = True
                 elif block.traits & m.CALL:
-                    current.calls.append(block.id)
+                    current.calls[block.id] = block
                     called.add(block.id)
+                elif block.traits & m.FALLBACK and draft.keeps_fallen_calls:
+                    current.calls.clear()
             elif (
                 message.role != "user" or block.id in current.results or not (block.id in called or block.id in running)
             ):
@@ -69,7 +72,7 @@ def _rounds(messages: Sequence[Message]) -> Iterator[_Round]:
 
 def keep_orphan_results(draft: Draft) -> int:
     anchors: dict[Place, Place] = {}
-    for turn in _rounds(draft.messages):
+    for turn in _rounds(draft):
         last_valid = next(reversed(turn.results.values()), (0, 0))
         for place in turn.orphans:
             anchors[place] = max(place, last_valid) if draft.messages[place[0]].role == "user" else place
@@ -90,6 +93,8 @@ def _as_content(result: Block, *, text_only: bool) -> list[Block]:
     for part in parts:
         name = referenced_name(part) if result.references else None
         block = read_block(part) if name is None else text_block(f"Tool found: {name}")
+        if block.type == "browser_state":  # which only a result may hold
+            block = part_as_text(block)
         if not block.traits & m.BLANK and (block.type == "text" or not text_only):
             blocks.append(block)
     return [*blocks[:-1], with_marker_of(result, blocks[-1])]
@@ -97,7 +102,7 @@ def _as_content(result: Block, *, text_only: bool) -> list[Block]:
 
 def answer_every_call(draft: Draft) -> int:
     count = _put_user_turns_first(draft)
-    turns = [turn for turn in _rounds(draft.messages) if turn.misplaced or turn.missing]
+    turns = [turn for turn in _rounds(draft) if turn.misplaced or turn.missing]
     places = [place for turn in turns for place in (*turn.results.values(), (turn.replies[0], 0))]
     opened = draft.open_places(places)
     edits: dict[Place, Sequence[Block]] = {}
@@ -118,7 +123,7 @@ def _put_user_turns_first(draft: Draft) -> int:
     messages = draft.messages
     slots: dict[int, list[Message]] = {}
     count = 0
-    for turn in _rounds(messages):
+    for turn in _rounds(draft):
         if not (turn.calls or turn.results) or not turn.replies:
             continue
         needed = max((index for index, _ in turn.results.values()), default=turn.replies[0])
@@ -135,9 +140,10 @@ def _put_user_turns_first(draft: Draft) -> int:
     return count
 
 
-def _interrupted(call_id: str) -> Block:
+def _interrupted(call: Block) -> Block:
     content = "The tool call was interrupted before it returned a result."
-    return new_block({"type": "tool_result", "tool_use_id": call_id, "content": content, "is_error": True})
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": True}
+    return new_block(result | ({"toolset_name": call.toolset} if call.toolset else {}))
 
 
 def rename_tool_ids(draft: Draft, *, illegal: bool, across_turns: bool = False) -> int:

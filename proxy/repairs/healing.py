@@ -3,12 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
+from proxy.repairs import citations, images
 from proxy.repairs.client_tools import rename_tool_ids
-from proxy.repairs.content import remove_blank_text
+from proxy.repairs.content import end_turns_on_text, remove_blank_text
+from proxy.repairs.markers import lift_inner_markers
+from proxy.repairs.references import remove_references_to_search
 from proxy.repairs.removal import remove_blocks
 from proxy.repairs.server_pairs import remove_pairs
 
@@ -17,6 +21,11 @@ ADVISOR = "advisor-refused"
 REPEATED_IDS = "repeated-tool-id"
 BLANK_TEXT = "blank-text"
 THINKING = "thinking-refused"
+FINAL_THINKING = "final-thinking"
+SEARCH_REFERENCE = "search-reference"
+CITATION = "citation-refused"
+IMAGE = "image-refused"
+INNER_MARKER = "inner-marker"
 INJECTION = "injection-refused"
 ALWAYS = ("*",)  # the lesson of a heal that names nothing in particular
 _PATH_INDEX = re.compile(r"(?<=\.)\d+")
@@ -59,7 +68,12 @@ def _is_clients_own_choice(refusal: Refusal) -> bool:
 
 
 def _thinking_sent(refusal: Refusal) -> Iterable[str]:
-    return () if _is_clients_own_choice(refusal) else (str(block.seal) for _, block in refusal.sent.find(m.THINKING))
+    found = dict(refusal.sent.find(m.THINKING))
+    # A client that strips a server tool's pair, as Claude Code does our Advisor's, can leave two of them touching.
+    touches = any(later == (index, number + 1) for (index, number), later in pairwise(found))
+    if _is_clients_own_choice(refusal) or ("cannot be modified" in refusal.message and not touches):
+        return ()
+    return (str(block.seal) for block in found.values())
 
 
 def _without_thinking(draft: Draft, seals: frozenset[str]) -> int:
@@ -75,7 +89,8 @@ def _advisor_sent(refusal: Refusal) -> Iterable[str]:
 HEALS = (
     Heal(
         THINKING,
-        "Invalid `signature` in `thinking` block|Invalid `data` in `redacted_thinking` block",
+        "Invalid `signature` in `thinking` block|Invalid `data` in `redacted_thinking` block"
+        "|blocks in the latest assistant message cannot be modified",
         _without_thinking,
         _thinking_sent,
     ),
@@ -100,6 +115,33 @@ HEALS = (
         BLANK_TEXT,
         "text content blocks must (?:contain non-whitespace text|be non-empty)",
         lambda draft, _: remove_blank_text(draft),
+    ),
+    Heal(
+        FINAL_THINKING,
+        "The final block in an assistant message cannot be `(?:redacted_)?thinking`",
+        lambda draft, _: end_turns_on_text(draft),
+    ),
+    Heal(
+        SEARCH_REFERENCE,
+        r"Tool reference 'tool_search_tool_\w+' not found",
+        lambda draft, _: remove_references_to_search(draft),
+    ),
+    Heal(
+        CITATION,
+        "Could not find search result for citation index|Invalid document index in document citation",
+        citations.leave_out_citations,
+        lambda refusal: citations.refused_citations(refusal.sent, of_documents="document index" in refusal.message),
+    ),
+    Heal(
+        IMAGE,
+        "image exceeds .{1,20} maximum|image dimensions exceed max allowed size|Could not process image",
+        images.leave_out_images,
+        lambda refusal: images.refused_images(refusal.sent, refusal.message),
+    ),
+    Heal(
+        INNER_MARKER,
+        r"cache_control may not be specified within `tool_result\.content`",
+        lambda draft, _: lift_inner_markers(draft),
     ),
 )
 

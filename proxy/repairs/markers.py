@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from proxy.outline import model as m
 from proxy.outline.blocks import read_block
-from proxy.outline.draft import Draft, marker_of
+from proxy.outline.draft import Draft, edit_block, marker_of, with_marker_of
 from proxy.outline.model import Block, Place
-from proxy.repairs.removal import edit_blocks
+from proxy.repairs.removal import edit_blocks, edit_parts, parts_of
 from proxy.wire.splice import edit_array, edit_object, field, items
 
 _MOST_MARKERS = 4
@@ -37,6 +37,17 @@ def mend_cache_markers(draft: Draft) -> int:
     if drops:
         _apply(draft, drops)
     return len(drops)
+
+
+def lift_inner_markers(draft: Draft) -> int:
+    """Move markers from the parts of a result to the result. Some hosts take them, so this waits for a refusal."""
+    edits = {}
+    for place, result in draft.open_places([place for place, b in draft.find(m.MARKED) if b.inner_ttls]).items():
+        parts = parts_of(result)
+        bare = edit_parts(result, (edit_block(part, cache_control=None) if part.ttl else part for part in parts))
+        edits[place] = [bare if result.ttl else with_marker_of([part for part in parts if part.ttl][-1], bare)]
+    edit_blocks(draft, edits)
+    return len(edits)
 
 
 def _sites(draft: Draft) -> list[_Site]:

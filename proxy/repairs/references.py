@@ -8,19 +8,23 @@ from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Place
 from proxy.repairs.removal import edit_blocks, remove_tools
 from proxy.repairs.server_pairs import remove_pairs
-from proxy.wire.splice import edit_array, encode, field, items
+from proxy.wire.splice import edit_array, edit_object, encode, field, items
 from proxy.wire.text import read_object
 
 _NO_TOOLS_LEFT = encode([{"type": "text", "text": "The tools found here are no longer available."}])
 
 
 def dead_name_test(draft: Draft) -> Callable[[str], bool]:
-    """Tells whether a name is surely absent. A search tool is never a valid target."""
+    """Tells whether a name is surely absent."""
     tools = draft.declared_tools()
+    live = {tool.name for tool in tools if not tool.traits & m.REFERENCES}
     if draft.envelope.has_mcp_servers or draft.traits & m.HIDDEN_TOOLS or any(t.traits & m.HIDDEN_TOOLS for t in tools):
-        return {tool.name for tool in tools if tool.traits & m.SEARCH}.__contains__
-    live = {tool.name for tool in tools if not tool.traits & (m.SEARCH | m.REFERENCES)}
+        return lambda name: _is_search_tool(name) and name not in live
     return lambda name: name not in live
+
+
+def _is_search_tool(name: str) -> bool:
+    return name.startswith("tool_search_tool_")
 
 
 def remove_stale_searches(draft: Draft) -> int:
@@ -36,8 +40,23 @@ def remove_stale_searches(draft: Draft) -> int:
 
 
 def remove_dead_references(draft: Draft) -> int:
-    count = remove_tools(draft, m.REFERENCES)
-    is_dead = dead_name_test(draft)
+    return remove_tools(draft, m.REFERENCES) + _remove_references(draft, dead_name_test(draft))
+
+
+def remove_references_to_search(draft: Draft) -> int:
+    """A search can find the search tool itself. Most hosts take that back, so this waits for a refusal."""
+    edits = {}
+    places = [place for place, block in draft.find(m.SEARCH) if any(map(_is_search_tool, block.references))]
+    for place, result in draft.open_places(places).items():
+        content = field(result.raw, "content")
+        found = field(content, "tool_references")
+        kept = [raw for raw, name in zip(items(found), result.references, strict=True) if not _is_search_tool(name)]
+        edits[place] = [edit_block(result, content=edit_object(content, tool_references=edit_array(found, kept)))]
+    edit_blocks(draft, edits)
+    return len(edits) + _remove_references(draft, _is_search_tool)
+
+
+def _remove_references(draft: Draft, is_dead: Callable[[str], bool]) -> int:
     places = [
         place
         for place, block in draft.find(m.REFERENCES)
@@ -48,7 +67,7 @@ def remove_dead_references(draft: Draft) -> int:
         for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits)
-    return count + len(edits)
+    return len(edits)
 
 
 def referenced_name(part: bytes) -> str | None:

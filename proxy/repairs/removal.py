@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from proxy.outline import model as m
+from proxy.outline.blocks import read_block
 from proxy.outline.draft import Draft, edit_block, marker_of, new_message, text_block
 from proxy.outline.model import Block, Message, Place, Tool
-from proxy.wire.splice import edit_object
+from proxy.wire.splice import edit_array, edit_object, field, items
 
 STAND_IN = text_block("(omitted)")
 
@@ -78,6 +79,15 @@ def edit_blocks(draft: Draft, edits: Edits, *, empty: Collection[int] = (), movi
     draft.set_messages(kept)
 
 
+def parts_of(result: Block) -> list[Block]:
+    """The parts of an opened result whose content is a list."""
+    return list(map(read_block, items(field(result.raw, "content"))))
+
+
+def edit_parts(result: Block, parts: Iterable[Block]) -> Block:
+    return edit_block(result, content=edit_array(field(result.raw, "content"), [part.raw for part in parts]))
+
+
 def may_precede_system(message: Message | None) -> bool:
     if message is None:
         return False
@@ -115,7 +125,7 @@ def _must_stay(emptied: Message, before: Message | None, after: Message | None) 
         # Every user turn was once the final one, and needed its stand-in then. Keeping it keeps the prefix.
         is_continued = is_continued and after is not None and after.origin <= emptied.origin + 1
         return not is_continued and (before is None or before.role != "user")
-    if is_continued:
+    if is_continued or after is None:  # at the end, a stand-in would be a prefill
         return False
     return before is not None and (before.role == "system" or _ends_on(before, m.THINKING))
 
@@ -158,3 +168,9 @@ def remove_tools(draft: Draft, traits: int) -> int:
     if doomed:
         draft.set_tools(without_items(draft.open_tools(), doomed))
     return len(doomed)
+
+
+def keep_one_tool_loaded(draft: Draft) -> None:
+    """The API needs one, and a removal may have taken the only one."""
+    if draft.tools and all(tool.traits & m.DEFERRED for tool in draft.tools):
+        draft.set_tools([edit_object(raw, defer_loading=None) for _, raw in draft.open_tools()])

@@ -11,7 +11,17 @@ from operator import or_
 
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
-from proxy.repairs import client_tools, content, markers, references, server_tools
+from proxy.repairs import (
+    citations,
+    client_tools,
+    content,
+    images,
+    markers,
+    references,
+    schemas,
+    server_tools,
+    tool_blocks,
+)
 
 LONE_SURROGATE = "lone-surrogate"
 # One mend can uncover another: a removed pair may leave only blank text. A pass that finds nothing is nearly free.
@@ -33,6 +43,11 @@ _remove_minted = partial(content.remove_thinking, traits=m.MINTED)
 RULES = (
     Rule("foreign-thinking", m.UNSIGNED, _remove_unsigned, first_party_only=True, needs_whole_history=False),
     Rule("foreign-thinking", m.MINTED, _remove_minted, needs_whole_history=False),
+    Rule("duplicate-tool", m.DUPLICATE, schemas.remove_duplicate_tools, needs_whole_history=False),
+    Rule("schema-union", m.UNION, schemas.flatten_root_unions, needs_whole_history=False),
+    Rule("image-data", m.ODD_IMAGE, images.mend_images, needs_whole_history=False),
+    Rule("tool-call-input", m.ODD_INPUT, tool_blocks.wrap_call_inputs, needs_whole_history=False),
+    Rule("tool-call-name", m.LONG_NAME, tool_blocks.shorten_call_names, needs_whole_history=False),
     Rule("tool-search-pair", m.SEARCH, references.remove_stale_searches),
     Rule("tool-reference", m.REFERENCES, references.remove_dead_references),
     Rule("advisor-malformed", m.MALFORMED, server_tools.remove_malformed_advice, needs_whole_history=False),
@@ -43,18 +58,26 @@ RULES = (
     Rule("tool-id", m.UNPAIRED, partial(client_tools.rename_tool_ids, illegal=False)),
     Rule("orphan-tool-result", m.UNPAIRED, client_tools.keep_orphan_results),
     Rule("missing-tool-result", m.UNPAIRED, client_tools.answer_every_call),
+    Rule("toolset-name", m.TOOLSET, tool_blocks.echo_toolsets, needs_whole_history=False),
+    Rule("tool-search-orphan-result", m.LOOSE, server_tools.restore_search_calls),
     Rule("advisor-orphan-result", m.LOOSE, server_tools.restore_advisor_calls),
     Rule("server-tool-orphan", m.LOOSE, server_tools.remove_server_orphans),
     Rule("server-tool-orphan", m.ODD_ID, server_tools.remove_foreign_server_calls, first_party_only=True),
+    # After the server pairs, since what it may move depends on which calls are waiting.
+    Rule("error-result", m.ODD_ERROR, tool_blocks.keep_errors_textual, needs_whole_history=False),
+    Rule("dangling-citation", m.CITES, citations.drop_dangling_citations),
+    Rule("trailing-thinking", m.THINKING, content.remove_trailing_thinking, needs_whole_history=False),
     Rule("cache-markers", m.MARKED, markers.mend_cache_markers, needs_whole_history=False),
     Rule("advisor-beta", m.ADVISOR, server_tools.add_advisor_beta, needs_whole_history=False),
 )
 _WAKES_ANY = reduce(or_, (rule.wakes_on for rule in RULES))
 RULE_NAMES = (*dict.fromkeys(rule.name for rule in RULES), LONE_SURROGATE)
-# Translators decide for themselves what becomes of minted thinking, markers and betas.
-RULES_BEFORE_TRANSLATION = tuple(
-    rule for rule in RULES if rule.name not in ("foreign-thinking", "cache-markers", "advisor-beta")
-)
+# What these mend is nothing to an OpenAI-style provider, or is for its translator to decide.
+_ANTHROPIC_ONLY = (
+    "foreign-thinking", "schema-union", "tool-call-name", "toolset-name", "error-result", "dangling-citation",
+    "trailing-thinking", "cache-markers", "advisor-beta",
+)  # fmt: skip
+RULES_BEFORE_TRANSLATION = tuple(rule for rule in RULES if rule.name not in _ANTHROPIC_ONLY)
 
 Observer = Callable[[str, Draft, Draft], None]
 

@@ -1,11 +1,13 @@
 """Matches each server tool call in a transcript with its result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
 from proxy.outline.model import Block, Message, Place
+from proxy.repairs.citations import drop_citations_of
 from proxy.repairs.removal import may_precede_system, remove_blocks
 
 
@@ -16,10 +18,11 @@ class Pair:
     call: Place | None = None
     result: Place | None = None
     interrupted: bool = False  # the turn ended while the call was waiting
+    fell_back: bool = False  # another model took the turn over while it was waiting
 
     @property
     def is_pending(self) -> bool:
-        return self.result is None and not self.interrupted
+        return self.result is None and not self.interrupted and not self.fell_back
 
     def places(self) -> Iterator[Place]:
         return (place for place in (self.call, self.result) if place is not None)
@@ -56,6 +59,10 @@ def server_pairs(messages: Sequence[Message]) -> list[Pair]:
                     pair.traits |= block.traits
                 else:
                     pairs.append(Pair(block, block.traits, result=(index, number)))
+            elif block.traits & m.FALLBACK:
+                for waiting in this_turn.values():
+                    waiting.fell_back = True
+                this_turn.clear()
     return pairs
 
 
@@ -66,8 +73,20 @@ def _ends_turn(message: Message, previous: Message | None) -> bool:
 
 
 def remove_pairs(draft: Draft, is_doomed: Callable[[Pair], object]) -> int:
-    pairs = server_pairs(draft.messages)
-    return remove_blocks(draft, (place for pair in pairs if is_doomed(pair) for place in pair.places()))
+    doomed = [pair for pair in server_pairs(draft.messages) if is_doomed(pair)]
+    if draft.traits & m.CITES and (lost := {p.result for p in doomed if p.result and p.traits & m.SOURCE}):
+        drop_citations_of(draft, lost)
+    return remove_blocks(draft, (place for pair in doomed for place in pair.places()))
+
+
+def calls_waiting(messages: Sequence[Message], pairs: Iterable[Pair]) -> list[int]:
+    """For each message, how many of these calls are still to get their results after it."""
+    steps = [0] * (len(messages) + 1)
+    for pair in pairs:
+        if pair.call is not None and (pair.result is not None or pair.is_pending):
+            steps[pair.call[0]] += 1
+            steps[pair.result[0] if pair.result else len(messages)] -= 1
+    return list(accumulate(steps))
 
 
 def pending_advisor_calls(draft: Draft) -> frozenset[str]:

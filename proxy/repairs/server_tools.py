@@ -3,17 +3,19 @@
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import msgspec
 
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.draft import Draft, edit_block, new_block, text_block, with_marker_of
-from proxy.outline.model import Block, Message, Place
+from proxy.outline.model import Block, Message, Place, Tool
 from proxy.repairs.removal import edit_blocks
-from proxy.repairs.server_pairs import Pair, remove_pairs, server_pairs
+from proxy.repairs.server_pairs import Pair, calls_waiting, remove_pairs, server_pairs
 from proxy.wire.splice import encode, field
+
+_LONGEST_PATTERN = 200
 
 
 def remove_malformed_advice(draft: Draft) -> int:
@@ -33,6 +35,8 @@ def remove_server_orphans(draft: Draft) -> int:
     def is_orphan(pair: Pair) -> bool:
         if pair.traits & m.SERVER_CALL and pair.result is None and pair.block.type != "server_tool_use":
             return False  # a kind of call that is not known here
+        if pair.fell_back and pair.result is None:
+            return not draft.keeps_fallen_calls
         if pair.is_pending:
             return bool(pair.traits & m.ADVISOR) and not has_advisor
         if pair.traits & m.ADVISOR and pair.result is not None:
@@ -64,6 +68,30 @@ def restore_advisor_calls(draft: Draft) -> int:
         edits[place] = [new_block(advisor_shape.call_block(result.id)), result]
     edit_blocks(draft, edits)
     return len(edits)
+
+
+def restore_search_calls(draft: Draft) -> int:
+    """Without its result, the tools that a search found would be unloaded again on every turn."""
+    tool = next((tool for tool in draft.declared_tools() if tool.traits & m.SEARCH), None)
+    if tool is None:
+        return 0
+    seen: set[str] = set()
+    places: list[Place] = []
+    for pair in server_pairs(draft.messages):
+        is_orphan = pair.call is None and pair.traits & m.SEARCH and pair.block.id not in seen
+        if is_orphan and pair.result and draft.messages[pair.result[0]].role == "assistant":
+            places += [pair.result] if advisor_shape.is_server_id(pair.block.id) else []
+        seen.add(pair.block.id)
+    edits = {place: [_search_call(tool, result), result] for place, result in draft.open_places(places).items()}
+    edit_blocks(draft, edits)
+    return len(edits)
+
+
+def _search_call(tool: Tool, result: Block) -> Block:
+    """What was asked is lost, so the call asks for what was found."""
+    key, joint = ("query", " ") if "bm25" in tool.name else ("pattern", "|")
+    asked = joint.join(result.references)[:_LONGEST_PATTERN] or "tools"
+    return new_block({"type": "server_tool_use", "id": result.id, "name": tool.name, "input": {key: asked}})
 
 
 def _advice_as_text(result: Block) -> list[Block]:
@@ -136,12 +164,7 @@ def _is_plain_user(message: Message) -> bool:
 
 def _next_landings(messages: Sequence[Message], pairs: Sequence[Pair]) -> list[int | None]:
     """For each message, where the results end in the next user turn that leaves no server call pending."""
-    steps = [0] * (len(messages) + 1)
-    for pair in pairs:
-        if pair.call is not None and (pair.result is not None or pair.is_pending):
-            steps[pair.call[0]] += 1
-            steps[pair.result[0] if pair.result else len(messages)] -= 1
-    waiting = list(accumulate(steps))
+    waiting = calls_waiting(messages, pairs)
     landings: list[int | None] = [None] * len(messages)
     landing: int | None = None
     turn_has_results = False

@@ -4,7 +4,7 @@ import re
 
 from proxy.simulator.check_request import ADVISOR_BETA, unknown_tag
 from proxy.simulator.models import Model
-from proxy.simulator.transcript import THINKING, Json, RefusalError, Transcript, has_type, is_server_result, need
+from proxy.simulator.transcript import THINKING, Json, RefusalError, Transcript, is_server_result, need
 
 _ADVICE_FIELDS = {
     "advisor_result": "text",
@@ -20,8 +20,9 @@ def check_history(transcript: Transcript, betas: list[str], *, is_gateway: bool)
         _check_block(path, block, knows_advisor=ADVISOR_BETA in betas and not is_gateway)
     if not transcript.is_partial:
         _check_references(transcript)
-        _check_client_pairs(transcript)
-        _check_server_pairs(transcript)
+        has_resumption = bool(transcript.request.get("resumption")) or any(b.startswith("resumption-") for b in betas)
+        _check_client_pairs(transcript, has_resumption=has_resumption)
+        _check_server_pairs(transcript, has_resumption=has_resumption)
     _check_order(transcript)
 
 
@@ -44,6 +45,10 @@ def _check_block(path: str, block: Json, *, knows_advisor: bool) -> None:
         need(not is_blank, f"{path}.thinking: each thinking block must contain thinking")
     elif kind == "tool_use":
         _check_id(f"{path}.tool_use.id", block["id"], "[a-zA-Z0-9_-]+")
+        need(len(block["name"]) <= 200, f"{path}.tool_use.name: String should have at most 200 characters")
+        need(isinstance(block["input"], dict), f"{path}.tool_use.input: Input should be an object")
+    elif kind == "compaction":
+        need(block.get("content") != "", f"{path}.compaction.content: content cannot be empty")
     elif kind == "tool_result" and block.get("is_error"):
         content = block.get("content")
         need(content, f"{path}.tool_result: content cannot be empty if `is_error` is true")
@@ -68,9 +73,10 @@ def _check_block(path: str, block: Json, *, knows_advisor: bool) -> None:
 
 
 def _check_references(transcript: Transcript) -> None:
-    if transcript.request.get("mcp_servers"):
-        return  # their tools' names are known only to the servers
-    names = {tool.get("name") for tool in transcript.all_tools() if not has_type(tool, "tool_search_")}
+    if transcript.request.get("mcp_servers") or not all("name" in tool for tool in transcript.tools):
+        return  # the request does not show the names of a server's or a toolset's tools
+    can_search = transcript.tool("tool_search_")
+    names = {tool.get("name") for tool in transcript.all_tools()}
     for path, block in transcript.located():
         references = []
         if block["type"] == "tool_search_tool_result":
@@ -91,21 +97,22 @@ def _check_references(transcript: Transcript) -> None:
             )
         if block["type"] == "tool_search_tool_result":
             need(
-                transcript.tool("tool_search_"),
+                can_search,
                 f"{path}: `tool_search_tool_result` needs a tool search tool in `tools`",
             )
 
 
-def _check_client_pairs(transcript: Transcript) -> None:
-    calls: list[str] = []
+def _check_client_pairs(transcript: Transcript, *, has_resumption: bool) -> None:
+    calls: dict[str, None] = {}
+    toolsets: dict[str, str | None] = {}
     running = set()
     caller = 0
     for turn in transcript.turns:
-        leading = []
+        leading = set()
         for block in turn.blocks if turn.role == "user" else ():
             if block["type"] != "tool_result":
                 break
-            leading.append(block["tool_use_id"])
+            leading.add(block["tool_use_id"])
         unanswered = [call for call in calls if call not in leading]
         need(
             not unanswered,
@@ -113,11 +120,14 @@ def _check_client_pairs(transcript: Transcript) -> None:
             f"{', '.join(unanswered)}. Each `tool_use` block must have a corresponding `tool_result` block in the "
             "next message.",
         )
-        answered, new_calls = set(), []
+        answered: set[str] = set()
+        new_calls: dict[str, None] = {}
         for index, (path, block) in enumerate(turn.located()):
             if block["type"] == "tool_use":
                 need(block["id"] not in new_calls, f"{path}: `tool_use` ids must be unique")
-                new_calls.append(block["id"])
+                new_calls[block["id"]], toolsets[block["id"]] = None, block.get("toolset_name")
+            elif block["type"] == "fallback" and has_resumption:
+                new_calls.clear()
             elif block["type"] == "tool_result":
                 call = block["tool_use_id"]
                 need(
@@ -130,13 +140,17 @@ def _check_client_pairs(transcript: Transcript) -> None:
                     f"{path}: unexpected `tool_use_id` found in `tool_result` blocks: {call}. Each `tool_result` "
                     "block must have a corresponding `tool_use` block in the previous message.",
                 )
+                need(
+                    block.get("toolset_name") == toolsets[call],
+                    f"{path}: a tool_result answering a member tool_use must carry the paired tool_use's toolset_name",
+                )
                 answered.add(call)
                 if block.get("status") == "running":
                     running.add(call)
         calls, caller = new_calls, turn.number
 
 
-def _check_server_pairs(transcript: Transcript) -> None:
+def _check_server_pairs(transcript: Transcript, *, has_resumption: bool) -> None:
     waiting: dict[str, tuple[int, str]] = {}
     abandoned: dict[str, tuple[int, str]] = {}
     for turn in transcript.turns:
@@ -149,6 +163,9 @@ def _check_server_pairs(transcript: Transcript) -> None:
                 need(block["id"] not in ids, f"{path}: `server_tool_use` ids must be unique per assistant turn")
                 ids.add(block["id"])
                 waiting[block["id"]] = turn.number, block["name"]
+            elif block["type"] == "fallback":
+                abandoned |= {} if has_resumption else waiting
+                waiting.clear()
             elif is_server_result(block):
                 kind, call = block["type"], block["tool_use_id"]
                 need(
@@ -168,9 +185,10 @@ def _check_server_pairs(transcript: Transcript) -> None:
 
 def _check_order(transcript: Transcript) -> None:
     model, turns = Model(transcript.model), transcript.turns
+    resumes = bool((transcript.request.get("resumption") or {}).get("token"))
     for before, turn, after in zip([None, *turns], turns, [*turns[1:], None], strict=False):
         where = f"messages.{turn.number}"
-        if turn.role == "assistant" and turn.blocks:
+        if turn.role == "assistant" and turn.blocks and not (resumes and after is None):
             need(
                 turn.blocks[-1]["type"] not in THINKING,
                 f"{where}: The final block in an assistant message cannot be `thinking`.",
@@ -187,7 +205,7 @@ def _check_order(transcript: Transcript) -> None:
                 f"{where}: role 'system' must precede an 'assistant' message or end the array",
             )
     need(turns, "messages: at least one message is required")
-    last = turns[-1].blocks if turns[-1].role == "assistant" else []
+    last = turns[-1].blocks if turns[-1].role == "assistant" and not resumes else []
     if last and not any(block["type"] == "server_tool_use" or is_server_result(block) for block in last):
         need(
             not model.refuses_prefill,

@@ -56,6 +56,10 @@ def check_tools(transcript: Transcript, betas: list[str], *, is_gateway: bool) -
         if kind == "custom":
             need(len(tool["name"]) <= 128, f"{path}.custom.name: String should have at most 128 characters")
             need("input_schema" in tool, f"{path}.custom.input_schema: Field required")
+            need(
+                not tool["input_schema"].keys() & {"oneOf", "allOf", "anyOf"},
+                f"{path}.custom.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level",
+            )
         elif has_type(tool, "tool_search_"):
             need(model.has_tool_search, f"'{transcript.model}' does not support tool types: {kind}.")
         elif has_type(tool, "advisor_"):

@@ -5,9 +5,10 @@ import secrets
 from collections.abc import Iterator
 
 from proxy.simulator.cache import PromptCache, count_tokens
+from proxy.simulator.check_contents import check_contents, check_picky
 from proxy.simulator.check_history import check_history
 from proxy.simulator.check_request import check_fields, check_markers, check_tools
-from proxy.simulator.script import ADVICE, Reply, pieces, write_reply
+from proxy.simulator.script import ADVICE, Reply, directives, pieces, write_reply
 from proxy.simulator.seals import Chain, check_seals
 from proxy.simulator.transcript import Json, RefusalError, Transcript
 
@@ -21,7 +22,10 @@ def judge(
         transcript = Transcript(request)
         check_tools(transcript, betas, is_gateway=is_gateway)
         check_history(transcript, betas, is_gateway=is_gateway)
+        check_contents(transcript)
         check_markers(transcript)
+        if "picky" in directives(transcript):
+            check_picky(transcript)
         return transcript, check_seals(transcript, betas, account)
     except KeyError as error:
         raise RefusalError(f"{error.args[0]}: Field required") from None
@@ -35,10 +39,11 @@ def answer(transcript: Transcript, chain: Chain, cache: PromptCache, account: st
         if block["type"] == "thinking":
             block["signature"] = chain.sign(block["thinking"])
         chain.add("assistant", block)
-    usage: Json = cache.charge(transcript, account) | {"output_tokens": count_tokens(json.dumps(reply.content))}
+    usage: Json = cache.usage(transcript, account) | {"output_tokens": count_tokens(json.dumps(reply.content))}
     if reply.advisor_models:
-        nothing = dict.fromkeys(usage, 0)
-        read = {"input_tokens": sum(usage.values()), "output_tokens": count_tokens(ADVICE)}
+        counts = {name: count for name, count in usage.items() if isinstance(count, int)}
+        nothing = dict.fromkeys(counts, 0)
+        read = {"input_tokens": sum(counts.values()), "output_tokens": count_tokens(ADVICE)}
         advice = [{**nothing, **read, "type": "advisor_message", "model": model} for model in reply.advisor_models]
         usage["iterations"] = [{**usage, "type": "message"}, *advice, {**nothing, "type": "message"}]
     if searches := sum(block["type"] == "web_search_tool_result" for block in reply.content):
@@ -55,7 +60,9 @@ def event(kind: str, /, **fields: object) -> bytes:
 
 def events(message: Json) -> Iterator[bytes]:
     usage = message["usage"]
-    opening = {name: count for name, count in usage.items() if "input" in name} | {"output_tokens": 1}
+    opening = {name: count for name, count in usage.items() if "input" in name or name == "cache_creation"} | {
+        "output_tokens": 1
+    }
     yield event("message_start", message=message | {"content": [], "stop_reason": None, "usage": opening})
     yield event("ping")
     for index, block in enumerate(message["content"]):

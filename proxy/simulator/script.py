@@ -17,7 +17,7 @@ ADVICE = "Read the failing test first, then make the smallest change that fixes 
 _DIRECTIVE = re.compile(r"\[sim:([^\]]*)\]")
 _WORDS = ("The", "simulator", "heard", "you,", "and", "this", "is", "its", "answer.")
 _STEPS = ("tool", "advisor", "pause", "search", "web")
-_MODIFIERS = ("think", "stray", "words", "fail", "cut", "error")
+_MODIFIERS = ("think", "stray", "words", "fail", "cut", "error", "picky")
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Reply:
 def write_reply(transcript: Transcript, account: str) -> Reply:
     """Thinking blocks come back unsigned."""
     prompt, so_far = _current_turn(transcript)
-    words = [word.partition("=")[::2] for word in ("", *_DIRECTIVE.findall(prompt))[-1].split()]
+    words = [word.partition("=")[::2] for word in directives(transcript)]
     for name, _ in words:
         if name not in (*_STEPS, *_MODIFIERS):
             raise RefusalError(f"[sim: {name}] is not a step. Choose from: {', '.join((*_STEPS, *_MODIFIERS))}.")
@@ -56,6 +56,10 @@ def write_reply(transcript: Transcript, account: str) -> Reply:
         reply.content.append(_result("advisor", _new_id("srvtoolu"), {"type": "advisor_result", "text": ADVICE}))
     reply.content.append({"type": "text", "text": _text(transcript, prompt, int(reply.modifiers.get("words") or 9))})
     return reply
+
+
+def directives(transcript: Transcript) -> list[str]:
+    return list(("", *_DIRECTIVE.findall(_current_turn(transcript)[0]))[-1].split())
 
 
 def _current_turn(transcript: Transcript) -> tuple[str, list[Json]]:

@@ -55,7 +55,7 @@ MENDS = {
             [{"role": "user", "content": "Go"}, model(thought(), STALE[0], marked(STALE[1], "1h"), "a"), NEXT],
             [human(marked(say("Go"), "1h")), model(thought(), "a"), NEXT],
         ),
-        "naming the search tool": ([GO, model(*searched(SEARCH_TOOL["name"]), "a"), NEXT], [GO, model("a"), NEXT]),
+        "another search tool": ([GO, model(*searched("tool_search_tool_regex"), "a"), NEXT], [GO, model("a"), NEXT]),
     },
     "tool-reference": {
         "one of two": (
@@ -192,6 +192,7 @@ HEALTHY = {
     "parted results": ask(GO, model(tool_use(), tool_use("t2")), human(tool_result("t2")), human(tool_result())),
     "running results": ask(GO, model(tool_use()), *[human(RUNNING), model("a")] * 2, human(tool_result())),
     "one id in two turns": ask(GO, *[model(tool_use()), human(tool_result())] * 2),
+    "a search that found the search tool": ask(GO, model(*searched(SEARCH_TOOL["name"]), "a"), NEXT, tools=TOOLS),
     "an empty final assistant message": ask(GO, model()),
     "a thread continuation": ask(human(tool_result("t1", [refers("Gone")])), thread={"type": "continue"}),
 }  # fmt: skip
