@@ -1,15 +1,17 @@
-"""Server-sent events, on bytes. Lines end in LF or CRLF; a blank line ends an event."""
+"""Server-sent events, on bytes. Lines end in LF, CRLF or a lone CR; a blank line ends an event."""
 
 import re
-from collections.abc import Iterator
+from codecs import BOM_UTF8
 from typing import Any
 
 import msgspec
 
-_BLANK_LINE = re.compile(rb"\n\r?\n")
-_SIMPLE_EVENT = re.compile(rb"(?:event:.*+\n)?data: ?(.*+)(?<!\r)\n\n")
-_DATA_LINE = re.compile(rb"^data: ?([^\r\n]*+)", re.MULTILINE)
-_NAME_LINE = re.compile(rb"^event: ?([^\r\n]*+)", re.MULTILINE)
+_TWO_LINE_ENDS = (b"\n\n", b"\n\r", b"\r\r")
+_BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
+# The bound keeps a run that has no LF from being scanned to its end for each event.
+_SIMPLE_EVENT = re.compile(rb"event:.{0,100}+\ndata: ?(.*+)\n\n")
+
+SOLE_EVENT = re.compile(rb"(?:event: ?[\w.]++\n)?data:(.++)\n\n")  # to match a whole read
 
 
 class EventTooLargeError(Exception):
@@ -32,8 +34,10 @@ class EventBuffer:
         # A blank line's first two bytes may have come in the last read.
         start = max(len(torn) - 2, 0)
         torn += data
-        plain, windows = torn.rfind(b"\n\n", start), torn.rfind(b"\n\r\n", start)
-        end = max(plain + 2 if plain >= 0 else 0, windows + 3 if windows >= 0 else 0)
+        # After a CRLF, a last CR is taken for half of another. Any other ends its line at once.
+        stop = len(torn) - torn.endswith(b"\r\n\r")
+        last = max(torn.rfind(ends, start, stop) for ends in _TWO_LINE_ENDS)
+        end = last + 2 + torn.startswith(b"\r\n", last + 1) if last >= 0 else 0
         whole = bytes(memoryview(torn)[:end])
         del torn[:end]
         if len(torn) > self._limit:
@@ -43,24 +47,31 @@ class EventBuffer:
 
 def next_event(events: bytes, start: int) -> tuple[bytes, bytes]:
     """The event at `start`, and its data."""
-    if simple := _SIMPLE_EVENT.match(events, start):
-        return simple[0], simple[1]
+    if (simple := _SIMPLE_EVENT.match(events, start)) and b"\r" not in (event := simple[0]):
+        return event, simple[1]
     blank = _BLANK_LINE.search(events, start)
     event = events[start : blank.end() if blank else None]
-    return event, b"\n".join(_DATA_LINE.findall(event))
+    return event, b"\n".join(_values(event, b"data:"))
 
 
-def each_data(events: bytes) -> Iterator[bytes]:
-    start = 0
-    while start < len(events):
-        event, data = next_event(events, start)
-        start += len(event)
-        yield data
+def each_data(events: bytes) -> list[bytes]:
+    """The data of each event, for a reader that passes none of them on."""
+    if b"\r" in events:
+        events = events.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return [
+        event[6:] if event.startswith(b"data: ") and b"\n" not in event else b"\n".join(_values(event, b"data:"))
+        for event in events.split(b"\n\n")
+        if event
+    ]
 
 
 def event_name(event: bytes) -> str:
-    name = _NAME_LINE.search(event)
-    return name[1].decode(errors="replace") if name else ""
+    return b"".join(_values(event, b"event:")[:1]).decode(errors="replace")
+
+
+def _values(event: bytes, field: bytes) -> list[bytes]:
+    lines = event.removeprefix(BOM_UTF8).splitlines()
+    return [line[len(field) :].removeprefix(b" ") for line in lines if line.startswith(field)]
 
 
 def frame(name: str, data: bytes) -> bytes:
