@@ -4,11 +4,16 @@ import asyncio
 import gzip
 import json
 import re
+from itertools import chain
 
+import aiohttp
 import pytest
 
+from proxy.outline import read
 from proxy.outline.model import SEARCH
 from proxy.repairs import rules
+from proxy.routing.table import RoutingTable
+from proxy.stream.joiner import Joiner
 from tests.support.blocks import ADVISOR_TOOL, SONNET, advises, ask, asks, dump, human, model, say, searched
 from tests.support.events import OVERLOADED, message, parse, stream
 from tests.support.proxies import eventually, raw_request
@@ -220,3 +225,54 @@ async def test_other_paths_are_streamed_through(proxy, upstream):
 
 async def test_the_proxys_own_pages(proxy):
     assert [(await proxy.get(path)).status for path in ("/healthz", "/readyz", "/v1/messages")] == [200, 200, 405]
+
+
+async def test_a_query_goes_upstream_as_it_was_written(proxy, upstream):
+    query = b"?a=%2F%26+b&a=%C3%A9&empty&%0D%0A=%25"
+    for path in b"/v1/messages", b"/v1/files/a%2Fb":
+        reader, writer = await proxy.raw(raw_request(dump(STREAMED)).replace(b"/v1/messages", path + query))
+        assert b" 200 " in await reader.readline() and upstream.seen[-1].target == (path + query).decode()
+        writer.close()
+
+
+@pytest.mark.parametrize("reply", [sse([b"half"], HANG_UP), [whole(b"half of it")[0][:-6], HANG_UP]])
+async def test_a_truncated_passthrough_is_not_passed_off_as_whole(proxy, upstream, reply):
+    upstream.will(reply)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await proxy.get("/v1/files/1/content")
+    assert (await proxy.logged())[0]["outcome"] != "ok"
+
+
+async def test_any_other_bug_is_a_500_that_quotes_nothing(proxy, upstream, monkeypatch):
+    def broken(table, name):
+        raise ValueError("PRIVATE")
+
+    monkeypatch.setattr(RoutingTable, "resolve", broken)
+    got = await proxy.post(STREAMED)
+    assert (got.status, got.json["error"]["type"]) == (500, "api_error") and b"PRIVATE" not in got.body
+    assert (
+        await proxy.metric("faults_total", stage="other") == await proxy.metric("requests_total", outcome="fault") == 1
+    )
+
+
+async def test_deltas_go_around_the_parsers(proxy, upstream, monkeypatch):
+    parsed, feed = [], Joiner.feed
+    monkeypatch.setattr(Joiner, "feed", lambda joiner, data: parsed.append(data) or feed(joiner, data))
+    events = stream("one two three four")
+    gates = [asyncio.Event() for _ in events]
+    upstream.will([STREAM_HEAD, *chain(*zip(map(chunk, events), gates, strict=True)), LAST_CHUNK])
+    async with proxy.open(STREAMED) as response:
+        for event, gate in zip(events, gates, strict=True):
+            assert await response.content.readexactly(len(event)) == event
+            gate.set()
+    assert b"message_stop" in b"".join(parsed) and b"text_delta" not in b"".join(parsed)
+
+
+@pytest.mark.parametrize("size", [100, 20_000])
+async def test_a_later_turn_reads_only_its_new_messages(proxy, monkeypatch, size):
+    history = [human("x" * size), model("a"), human("b"), model("c"), human("d")]
+    await proxy.post(ask(*history))
+    seen, read_message = [], read.read_message
+    monkeypatch.setattr(read, "read_message", lambda raw, *more: seen.append(bytes(raw)) or read_message(raw, *more))
+    assert (await proxy.post(ask(*history, model("e"), human("f")))).message
+    assert seen == [dump(model("e")), dump(human("f"))]
