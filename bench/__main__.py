@@ -3,24 +3,29 @@
 import json
 import sys
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from bench import report
 from bench.agents import MODEL
 from bench.client import Endpoint
 from bench.faults import run_faults
+from bench.report.page import page
+from bench.report.summary import summary
+from bench.report.tables import comparison, differences, tables
 from bench.scenarios import Load
 from bench.subjects import BenchError, Subject
-from bench.suite import SCENARIOS, Results, Suite
+from bench.suite import FORMAT, QUICK, SCENARIOS, Plan, Results, Suite
 from proxy.config.urls import parse_url
 from proxy.server.process import raise_descriptor_limit, run_loop
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 150)
 _started = time.monotonic()
 
@@ -50,41 +55,51 @@ def _option(help_text: str, **limits: Any) -> Any:
     return typer.Option(help=help_text, **limits)
 
 
+def _steps(help_text: str, default: Sequence[float]) -> Any:
+    return typer.Option(help=help_text, metavar="N,N", show_default=",".join(map(str, default)))
+
+
 @app.command()
 def run(
+    quick: Annotated[bool, typer.Option("--quick", help="Only what the summary needs, in about a minute.")] = False,
+    only: Annotated[
+        list[str] | None, _option(f"Run only this scenario: {', '.join(SCENARIOS)}.", metavar="NAME")
+    ] = None,
     agents: Annotated[int, _option("Concurrent agents.", min=1)] = 32,
     transcript_kb: Annotated[int, _option("Each transcript's size at the start.", min=1)] = 400,
     events: Annotated[int, _option("Events in each answer.", min=1)] = 200,
     pace_ms: Annotated[float, _option("Time between events.", min=0)] = 10,
     damaged: Annotated[float, _option("The share of transcripts that need a repair.", min=0, max=1)] = 0,
     seconds: Annotated[float, _option("How long each agent keeps starting turns.", min=0.01)] = 5,
-    rounds: Annotated[int, _option("Repeats of the turn scenario; the median is shown.", min=1)] = 3,
-    rates: Annotated[str | None, _option("Requests a second, for latency.", show_default="25,100,200,400")] = None,
-    streams: Annotated[str, _option("Open streams, for memory.")] = "250,500,1000,2000",
-    sizes: Annotated[str, _option("Transcript sizes in KB, for size.")] = "40,400,4000,40000",
-    only: Annotated[list[str] | None, _option(f"Run only this scenario: {', '.join(SCENARIOS)}.")] = None,
-    tls: Annotated[bool, typer.Option("--tls", help="Reach the upstream over TLS.")] = False,
-    proxy: Annotated[list[str] | None, _option("Another proxy to measure, as NAME=COMMAND.")] = None,
+    rounds: Annotated[int | None, _option("Repeats of turn and size.", min=1, show_default=str(Plan.rounds))] = None,
+    sessions: Annotated[
+        int | None, _option("Sessions for each kind of damage.", min=1, show_default=str(Plan.sessions))
+    ] = None,
+    fleets: Annotated[str | None, _steps("Agents, for capacity.", Plan.fleets)] = None,
+    delay_ms: Annotated[float, _option("The event delay that capacity allows.", min=0)] = Plan.delay_ms,
+    rates: Annotated[str | None, _steps("Requests a second, for latency.", Plan.rates)] = None,
+    workers: Annotated[str | None, _steps("Workers, for scaling.", Plan.workers)] = None,
+    streams: Annotated[str | None, _steps("Open streams, for memory.", Plan.streams)] = None,
+    sizes: Annotated[str | None, _steps("Transcript sizes in KB, for size.", Plan.sizes)] = None,
+    tls: Annotated[bool, typer.Option("--tls/--no-tls", help="Reach the upstream over TLS.")] = True,
+    proxy: Annotated[list[str] | None, _option("Another proxy to measure.", metavar="NAME=COMMAND")] = None,
     target: Annotated[str | None, _option("Load this deployment instead. A real upstream bills for it.")] = None,
     model: Annotated[str, _option("The model to ask --target for.")] = MODEL,
     key: Annotated[str, _option("The key to give --target.", envvar="BENCH_KEY")] = "bench-key",
     output: Annotated[Path | None, _option("Where results go.", show_default="bench-results/TIME")] = None,
 ) -> None:
-    """Measure CPU, latency and memory beside a direct call and nginx."""
+    """Measure capacity, cost and what Seamline buys, beside a direct call and nginx."""
     if unknown := set(only or ()) - set(("turn", "latency") if target else SCENARIOS):
         raise BenchError(f"--only: {unknown.pop()} is not a scenario{' that can use --target' if target else ''}.")
-    suite = Suite(
-        Load(agents, transcript_kb, events, pace_ms, damaged, seconds),
-        # A target gets a flood at a fixed rate only when that is asked for.
-        only or (["turn"] if target and not rates else SCENARIOS),
-        rounds,
-        _numbers(rates or "25,100,200,400", "--rates"),
-        [max(int(count), 1) for count in _numbers(streams, "--streams")],
-        [max(int(size), 1) for size in _numbers(sizes, "--sizes")],
-        list(map(_other_proxy, proxy or ())),
-        tls,
-        _progress,
-    )
+    if target and not only:  # it gets a flood at a fixed rate only when that is asked for
+        only = ["turn", "latency"] if rates else ["turn"]
+    given: dict[str, Any] = {"scenarios": only, "rounds": rounds, "sessions": sessions, "delay_ms": delay_ms}
+    given["rates"] = None if rates is None else _numbers(rates, "--rates")
+    for name, text in {"fleets": fleets, "workers": workers, "streams": streams, "sizes": sizes}.items():
+        given[name] = None if text is None else sorted({max(int(n), 1) for n in _numbers(text, f"--{name}")})
+    plan = replace(QUICK if quick else Plan(), **{name: value for name, value in given.items() if value is not None})
+    load = Load(agents, transcript_kb, events, pace_ms, damaged, seconds)
+    suite = Suite(load, plan, tls, _progress, list(map(_other_proxy, proxy or ())))
     if target is None:
         results = run_loop(suite.run_here())
     else:
@@ -95,23 +110,24 @@ def run(
         _progress(f"WARNING: a real upstream behind the target bills about {transcript_kb * 250:,} tokens a request.")
         time.sleep(3)  # time for Ctrl-C
         results = run_loop(suite.run_against(endpoint))
-    for table in report.tables(results):
-        console.print(table)
-    folder = output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S"))
+    _report(results, output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S")))
+
+
+def _report(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=2))
-    (folder / "report.html").write_text(report.page(results), "utf-8")
-    console.print(f"Wrote {folder}/results.json and {folder}/report.html")
+    (folder / "report.html").write_text(page(results), "utf-8")
+    console.print(*tables(results))
+    for topic, text in summary(results):
+        console.print(Text.assemble((f"{topic}. ", "bold"), text, "\n"), width=min(console.width, 120))
+    console.print(f"Wrote {folder}/results.json, and {folder}/report.html, which explains each column.")
 
 
 @app.command()
 def compare(old: Path, new: Path) -> None:
     """Show what changed between two runs, given their folders or JSON files."""
     before, after = _saved(old), _saved(new)
-    console.print(report.comparison(before, after))
-    for name in "machine", "load":
-        if before[name] != after[name]:
-            console.print(f"The runs differ in their {name}: {before[name]} and {after[name]}")
+    console.print(comparison(before, after), *sorted(differences(before, after)), sep="\n")
 
 
 def _saved(path: Path) -> Results:
@@ -119,7 +135,7 @@ def _saved(path: Path) -> Results:
         results = json.loads((path / "results.json" if path.is_dir() else path).read_bytes())
     except (OSError, ValueError) as error:
         raise BenchError(f"{path}: cannot be read: {error}") from None
-    if not isinstance(results, dict) or results.get("format") != 1:
+    if not isinstance(results, dict) or results.get("format") != FORMAT:
         raise BenchError(f"{path}: is not a bench's results.json.")
     return results
 

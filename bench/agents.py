@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
 import sysconfig
+import time
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +13,12 @@ from typing import Any, NamedTuple
 MODEL = "claude-sonnet-4-6"
 _MARKER = {"cache_control": {"type": "ephemeral"}}
 _ROUNDS_BETWEEN_ADVICE = 25
+STAMP = re.compile(rb"@(\d{16})")
+
+
+def stamp() -> bytes:
+    """Now, in microseconds, on a clock that all processes share."""
+    return b"@%016d" % (time.monotonic_ns() // 1000)
 
 
 class Order(NamedTuple):
@@ -18,7 +27,13 @@ class Order(NamedTuple):
     nonce: str
     events: int
     gap_ms: float
-    mode: str = "sound"  # or: faulty, bulky, endless
+    mode: str = "sound"  # or: stamped, faulty, bulky, endless
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """What the upstream reports. Under faults it differs by request, so that a row with another's is noticed."""
+        spread = zlib.crc32(self.nonce.encode()) % 1000 if self.mode == "faulty" else 0
+        return {"input_tokens": 12 + spread, "cache_read_input_tokens": 90_000 + spread, "output_tokens": self.events}
 
     def __str__(self) -> str:
         return f"<<{self.nonce} {self.events} {self.gap_ms} {self.mode}>>"

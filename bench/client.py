@@ -8,7 +8,7 @@ from typing import cast
 
 import httptools
 
-from bench.agents import MODEL, Order
+from bench.agents import MODEL, STAMP, Order
 from proxy.config.urls import BaseUrl
 from proxy.outline.advisor_shape import BETA
 
@@ -31,6 +31,7 @@ class Reply:
     status: int = 0
     first_byte: float = 0.0  # on the `perf_counter` clock
     longest_gap: float = 0.0
+    request_id: str = ""
     pieces: list[bytes] = field(default_factory=list)
 
     def ending(self, order: Order | None) -> str:
@@ -59,6 +60,7 @@ class Connection(asyncio.Protocol):
         self.reply = Reply()
         self._done: asyncio.Future[Reply] | None = None
         self._last_read = 0.0
+        self.delays: list[float] | None = None  # if set, takes each stamped event's seconds since the upstream sent it
 
     @classmethod
     async def open(cls, endpoint: Endpoint) -> "Connection":
@@ -104,8 +106,15 @@ class Connection(asyncio.Protocol):
         self._last_read = now
         self._parser.feed_data(data)
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name == b"seamline-request-id":
+            self.reply.request_id = value.decode()
+
     def on_body(self, data: bytes) -> None:
         self.reply.pieces.append(data)
+        if self.delays is not None:
+            for sent in STAMP.findall(data):
+                self.delays.append(time.monotonic() - int(sent) / 1e6)
 
     def on_message_complete(self) -> None:
         self.reply.status = self._parser.get_status_code()

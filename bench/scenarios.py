@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import itertools
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
-
 from bench.agents import Agent
 from bench.client import Connection, Endpoint
+from bench.meter import Meter, percentile, percentiles
 from bench.subjects import Running
 
 Row = dict[str, float | str | None]
 
-_BUSY_SHARE = 0.85
 _LATE_SECONDS = 0.005
 
 
@@ -36,38 +35,8 @@ class Load:
         return [Agent(n, size, endpoint.model, damaged=n < damaged, thinks=endpoint.echoes) for n in range(count)]
 
 
-class _Meter:
-    """CPU used from here on by the subject, and whether the bench's own processes held the run back."""
-
-    def __init__(self, subject: Running, upstream: Running | None) -> None:
-        self._watched = {"subject": subject, "upstream": upstream or Running(subject.endpoint)}
-        self._start, self._used = time.perf_counter(), self._read()
-        psutil.cpu_percent()
-
-    def _read(self) -> dict[str, float]:
-        used = {name: running.cpu_seconds() for name, running in self._watched.items()}
-        return used | {"generator": time.process_time()}
-
-    def row(self, waits: Sequence[float], lateness: Sequence[float] = (0,)) -> Row:
-        used = {name: seconds - self._used[name] for name, seconds in self._read().items()}
-        elapsed = time.perf_counter() - self._start
-        limits = [f"the {name} was busy" for name in ("generator", "upstream") if used[name] > _BUSY_SHARE * elapsed]
-        limits += ["the machine was busy"] if psutil.cpu_percent() > 100 * _BUSY_SHARE else []
-        limits += ["the generator sent late"] if _percentile(lateness, 0.99) > _LATE_SECONDS else []
-        return {
-            "turns": len(waits),
-            "cpu_ms": used["subject"] / len(waits) * 1000 if self._watched["subject"].process else None,
-            **{f"p{share}_ms": _percentile(waits, share / 100) * 1000 for share in (50, 95, 99)},
-            "limit": ", ".join(limits),
-        }
-
-
-def _percentile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[min(int(len(values) * share), len(values) - 1)]
-
-
-async def turns(subject: Running, upstream: Running | None, load: Load) -> Row:
-    """Agents that each take one paced turn after another."""
+async def turns(subject: Running, upstream: Running | None, load: Load) -> tuple[Row, list[float]]:
+    """Agents that each take one paced turn after another. Also gives each turn's wait for its first byte."""
     agents, waits = load.new_agents(subject.endpoint), []
     stagger = min(load.events * load.pace_ms / 1000, load.seconds) / load.agents
 
@@ -80,9 +49,11 @@ async def turns(subject: Running, upstream: Running | None, load: Load) -> Row:
                 sent = time.perf_counter()
                 waits.append((await connection.turn(*request)).first_byte - sent)
 
-    meter = _Meter(subject, upstream)
+    meter = Meter(subject, upstream)
     await asyncio.gather(*itertools.starmap(work, enumerate(agents)))
-    return meter.row(waits) | {"resident_mb": subject.resident_bytes() / 1e6 or None}
+    used = meter.read()
+    row: Row = {"cpu_ms": used.cpu_ms_each(len(waits)), "resident_mb": subject.resident_bytes() / 1e6 or None}
+    return row | {"limit": ", ".join(used.limits)}, waits
 
 
 async def latency(subject: Running, upstream: Running | None, load: Load, rate: float, seconds: float) -> Row:
@@ -107,14 +78,22 @@ async def latency(subject: Running, upstream: Running | None, load: Load, rate: 
     try:
         for agent in agents if subject.endpoint.echoes else ():  # conversations are under way, not new
             await idle[0].turn(*agent.request(1, 0))
-        meter, start = _Meter(subject, upstream), time.perf_counter() + 0.05
+        meter, start = Meter(subject, upstream), time.perf_counter() + 0.05
         arrivals = []
         for number in range(max(int(rate * seconds), 1)):
             due = start + number / rate
             await asyncio.sleep(due - time.perf_counter() - 0.003)
             arrivals.append(asyncio.create_task(arrive(agents[number % len(agents)], due)))
         await asyncio.gather(*arrivals)
-        return {"rate": rate} | meter.row(waits, lateness)
+        used = meter.read()
+        is_late = (percentile(lateness, 99) or percentile(lateness, 95) or 0) > _LATE_SECONDS
+        limit = ", ".join([*used.limits, *["the generator sent late"] * is_late])
+        row: Row = {
+            "rate": int(rate) if rate == int(rate) else rate,
+            "turns": len(waits),
+            "cpu_ms": used.cpu_ms_each(len(waits)),
+        }
+        return {**row, **percentiles(waits), "limit": limit}
     finally:
         for connection in idle:
             connection.close()
@@ -149,26 +128,23 @@ async def memory(subject: Running, load: Load, counts: Sequence[int]) -> list[Ro
     return rows
 
 
-async def size(subject: Running, kilobytes: int) -> Row:
-    """One transcript's first two turns, and the longest pause that they cause in another client's stream."""
-    agent = Agent(1, kilobytes * 1000, subject.endpoint.model)
-    requests = [agent.request(5, 0) for _ in range(2)]
-    before = peak = subject.resident_bytes()
-    waits = []
-    with contextlib.closing(await Connection.open(subject.endpoint)) as bystander:
-        bystander.send(Agent(2, 1000, subject.endpoint.model).request(100_000, 2)[0])
-        await asyncio.sleep(0.1)
-        bystander.reply.longest_gap = 0
-        with contextlib.closing(await Connection.open(subject.endpoint)) as connection:
-            for request in requests:
+async def size(subject: Running, kilobytes: int, samples: int) -> Row:
+    """The first two turns of a few conversations, one at a time."""
+    before = subject.resident_bytes()
+    waits: tuple[list[float], list[float]] = [], []
+    peaks = []
+    with contextlib.closing(await Connection.open(subject.endpoint)) as connection:
+        for seed in range(samples):
+            agent = Agent(seed, kilobytes * 1000, subject.endpoint.model)
+            for own in waits:
+                request = agent.request(5, 0)
                 sent = time.perf_counter()
-                waits.append((await connection.turn(*request)).first_byte - sent)
-                peak = max(peak, subject.peak_bytes())
-        await asyncio.sleep(0.02)
-        return {
-            "transcript_kb": kilobytes,
-            "first_turn_ms": waits[0] * 1000,
-            "next_turn_ms": waits[1] * 1000,
-            "peak_over_body": (peak - before) / len(requests[1][0]),
-            "stall_ms": bystander.reply.longest_gap * 1000,
-        }
+                own.append((await connection.turn(*request)).first_byte - sent)
+            peaks.append((subject.peak_bytes() - before) / agent.size)
+    return {
+        "transcript_kb": kilobytes,
+        "samples": samples,
+        "first_turn_ms": statistics.median(waits[0]) * 1000,
+        "next_turn_ms": statistics.median(waits[1]) * 1000,
+        "peak_over_body": peaks[0],  # later ones include what is kept of earlier conversations
+    }

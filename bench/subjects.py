@@ -23,7 +23,8 @@ from bench.agents import MODEL, Agent
 from bench.client import BadReplyError, Connection, Endpoint
 from proxy.config.urls import parse_url
 
-_SEAMLINE = f"{shlex.quote(sys.executable)} -m proxy serve --port {{port}}"
+_PYTHON = shlex.quote(sys.executable)
+_SEAMLINE = f"{_PYTHON} -m proxy serve --port {{port}}"
 _NGINX_CONFIG = """
 daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr crit;
 events { worker_connections 30000; }
@@ -36,11 +37,14 @@ http {
     listen 127.0.0.1:{port} backlog=4096;
     location / {
       proxy_pass {scheme}://bench; proxy_buffering off; proxy_http_version 1.1; proxy_set_header Connection "";
-      proxy_read_timeout 600s;
+      proxy_read_timeout 600s; {verify}
     }
   }
 }
 """
+_NGINX_VERIFY = (
+    "proxy_ssl_verify on; proxy_ssl_protocols TLSv1.3; proxy_ssl_name localhost; proxy_ssl_trusted_certificate {};"
+)
 _ROUTED_CONFIG = f"""
 default_provider = "first"
 providers.first = {{base_url = "{{upstream}}", first_party = true, api_key = "provider-key"}}
@@ -49,6 +53,8 @@ providers.chat = {{base_url = "{{upstream}}/v1", format = "openai-chat", api_key
 combos.pair.targets = ["first/{MODEL}", "second/{MODEL}"]
 keys.bench = {{key = "bench-key", models = ["claude-*", "gpt"]}}
 """
+# Settings of yours that would change what is measured, or send it elsewhere.
+_NOT_INHERITED = re.compile("(?i)SEAMLINE_|HTTPS?_PROXY|OTEL_|AWS_|GOOGLE_|AZURE_")
 
 
 class BenchError(Exception):
@@ -71,6 +77,8 @@ NATIVE = Subject("seamline", f"{_SEAMLINE} --upstream {{upstream}} --first-party
 RELAYING = Subject("seamline, pause_turn=relay", NATIVE.command, environ={"SEAMLINE_PAUSE_TURN": "relay"})
 COMBO = Subject("seamline, key and combo", f"{_SEAMLINE} --config {{config}}", _ROUTED_CONFIG, "pair")
 TRANSLATED = Subject("seamline, to openai-chat", COMBO.command, _ROUTED_CONFIG, "chat/gpt")
+ROUTED = (COMBO, TRANSLATED)
+SIMULATOR = Subject("the simulator", f"{_PYTHON} -m proxy simulate --port {{port}} --pace 0")
 
 
 def nginx() -> list[Subject]:
@@ -87,7 +95,13 @@ class Running:
         return [self.process, *self.process.children(recursive=True)] if self.process else []
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+        return sum(self.cpu_seconds_each().values())
+
+    def cpu_seconds_each(self) -> dict[int, float]:
+        """By process id. psutil counts in ticks of 10 ms; Linux has an exact clock, see clock_getcpuclockid(3)."""
+        if sys.platform != "linux":
+            return {process.pid: sum(process.cpu_times()[:2]) for process in self._tree()}
+        return {process.pid: time.clock_gettime(~process.pid << 3 | 2) for process in self._tree()}
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._tree())
@@ -107,10 +121,11 @@ def _free_port() -> int:
 
 class Lab:
     upstream: Running
+    _upstream_command: list[str]
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._environ = {k: v for k, v in os.environ.items() if not re.match("(?i)SEAMLINE_|HTTPS?_PROXY", k)}
+        self.folder = folder
+        self._environ = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -122,33 +137,45 @@ class Lab:
                 authority, context = trustme.CA(), ssl.create_default_context()
                 authority.configure_trust(context)
                 authority.cert_pem.write_to_path(f"{folder}/ca.pem")
-                authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(f"{folder}/server.pem")
+                authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(
+                    f"{folder}/server.pem"
+                )
                 command.append(f"{folder}/server.pem")
                 lab._environ["SSL_CERT_FILE"] = f"{folder}/ca.pem"
             endpoint = Endpoint(parse_url(f"{'https' if tls else 'http'}://127.0.0.1:{port}"), tls=context)
+            lab._upstream_command = command
             async with lab._start("the upstream", command, {}, endpoint) as lab.upstream:
                 yield lab
 
+    def another_upstream(self) -> contextlib.AbstractAsyncContextManager[Running]:
+        """One more process on the upstream's port."""
+        return self._start("the upstream", self._upstream_command, {}, self.upstream.endpoint)
+
     @contextlib.asynccontextmanager
-    async def run(self, subject: Subject) -> AsyncIterator[Running]:
+    async def run(self, subject: Subject, behind: Running | None = None) -> AsyncIterator[Running]:
+        """`behind` takes the place of the bench's own upstream."""
+        target = (behind or self.upstream).endpoint
         if not subject.command:
-            yield Running(self.upstream.endpoint)
+            yield Running(target)
             return
-        port, upstream = _free_port(), self.upstream.endpoint.url
+        port, upstream = _free_port(), target.url
         values = {
             "port": port,
             "upstream": upstream.shown,
             "upstream_port": upstream.origin.port,
             "scheme": "https" if upstream.origin.tls else "http",
-            "folder": self._folder,
-            "config": self._folder / f"{port}.conf",
+            "verify": _NGINX_VERIFY.format(self.folder / "ca.pem") if upstream.origin.tls else "",
+            "folder": self.folder,
+            "config": self.folder / f"{port}.conf",
         }
 
         def fill(text: str) -> str:
             return re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), text)
 
         Path(str(values["config"])).write_text(fill(subject.config))
-        endpoint = Endpoint(parse_url(f"http://127.0.0.1:{port}"), subject.model)
+        endpoint = Endpoint(
+            parse_url(f"http://127.0.0.1:{port}"), subject.model, echoes=target.echoes and subject != SIMULATOR
+        )
         command = list(map(fill, shlex.split(subject.command)))
         async with self._start(subject.name, command, subject.environ, endpoint) as running:
             yield running
@@ -157,7 +184,7 @@ class Lab:
     async def _start(
         self, name: str, command: list[str], environ: Mapping[str, str], endpoint: Endpoint
     ) -> AsyncIterator[Running]:
-        log = self._folder / f"{endpoint.url.origin.port}.log"
+        log = self.folder / f"{time.monotonic_ns()}.log"
         try:
             with log.open("wb") as output:
                 child = subprocess.Popen(command, stdout=output, stderr=output, env=self._environ | dict(environ))
@@ -187,7 +214,7 @@ async def _answers(endpoint: Endpoint) -> bool:
     except OSError:
         return False
     with contextlib.closing(connection):
-        agent = Agent(10**9, 20_000, endpoint.model)
+        agent = Agent(10**9, 20_000, endpoint.model, thinks=endpoint.echoes)
         for _ in range(10):
             await connection.turn(*agent.request(5, 0))
     return True

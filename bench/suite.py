@@ -4,104 +4,152 @@ import os
 import platform
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from bench import scenarios
+from bench.capacity import capacity
 from bench.client import BadReplyError, Endpoint
+from bench.meter import percentiles
+from bench.scaling import scaling
 from bench.scenarios import Load, Row
-from bench.subjects import COMBO, DIRECT, NATIVE, RELAYING, TRANSLATED, BenchError, Lab, Running, Subject, nginx
+from bench.sessions import sessions
+from bench.subjects import DIRECT, NATIVE, RELAYING, ROUTED, SIMULATOR, BenchError, Lab, Running, Subject, nginx
 from proxy import __version__
 
-SCENARIOS = ("turn", "latency", "memory", "size")
+FORMAT = 1
+SCENARIOS = ("sessions", "capacity", "turn", "latency", "scaling", "memory", "size")
 Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How much to measure."""
+
+    scenarios: Sequence[str] = SCENARIOS
+    routes: Sequence[Subject] = ROUTED
+    rounds: int = 3
+    sessions: int = 10
+    fleets: Sequence[int] = (200, 400, 600, 800)
+    delay_ms: float = 25
+    rates: Sequence[float] = (25, 100, 200, 400)
+    workers: Sequence[int] = (1, 2, 4)
+    streams: Sequence[int] = (250, 500, 1000, 2000)
+    sizes: Sequence[int] = (40, 400, 4000, 40000)
+
+
+QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(300,))
 
 
 @dataclass(frozen=True)
 class Suite:
     load: Load
-    scenarios: Sequence[str]
-    rounds: int
-    rates: Sequence[float]
-    streams: Sequence[int]
-    sizes: Sequence[int]
-    others: Sequence[Subject]
+    plan: Plan
     tls: bool
     progress: Callable[[str], None]
+    others: Sequence[Subject] = field(default_factory=list)
 
     def _results(self, rows: dict[str, list[Row]]) -> Results:
         machine = (
             f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
         )
-        about = {"format": 1, "time": datetime.now(UTC).isoformat(timespec="seconds"), "seamline": __version__}
+        about = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="seconds"), "seamline": __version__}
         return {**about, "machine": machine, "load": asdict(self.load) | {"tls": self.tls}, "scenarios": rows}
 
     async def run_here(self) -> Results:
         async with Lab.open(tls=self.tls) as lab:
-            return self._results({name: await getattr(self, f"_{name}")(lab) for name in self.scenarios})
+            return self._results({name: await getattr(self, f"_{name}")(lab) for name in self.plan.scenarios})
 
     async def run_against(self, endpoint: Endpoint) -> Results:
         """Another machine's CPU and memory cannot be seen from here, so this measures time only."""
         target, named = Running(endpoint), {"subject": endpoint.url.shown}
-        rows: dict[str, list[Row]] = {name: [] for name in ("turn", "latency") if name in self.scenarios}
+        rows: dict[str, list[Row]] = {name: [] for name in ("turn", "latency") if name in self.plan.scenarios}
         try:
             if "turn" in rows:
                 self.progress(f"turn: {self.load.agents} agents for {self.load.seconds:g} s")
-                rows["turn"].append({**named, **await scenarios.turns(target, None, self.load)})
-            for rate in self.rates if "latency" in rows else ():
+                rows["turn"].append({**named, **_pooled([await scenarios.turns(target, None, self.load)])})
+            for rate in self.plan.rates if "latency" in rows else ():
                 self.progress(f"latency: {rate:g} a second")
                 rows["latency"].append({**named, **await self._at_rate(target, None, rate)})
         except (BadReplyError, OSError) as error:
             raise BenchError(f"{endpoint.url.shown} failed: {error}") from None
         return self._results(rows)
 
+    async def _sessions(self, lab: Lab) -> list[Row]:
+        rows: list[Row] = []
+        async with lab.run(SIMULATOR) as simulator:
+            for subject in DIRECT, NATIVE, *self.others:
+                self.progress(f"sessions: {subject.name}")
+                async with lab.run(subject, simulator) as running:
+                    rows += _named(subject, await sessions(running.endpoint, self.plan.sessions))
+        return rows
+
+    async def _capacity(self, lab: Lab) -> list[Row]:
+        rows: list[Row] = []
+        for subject in *nginx(), NATIVE, *self.others:
+            self.progress(f"capacity: {subject.name}")
+            async with lab.run(subject) as running:
+                steps = capacity(running, lab.upstream, self.load, self.plan.fleets, self.plan.delay_ms)
+                rows += _named(subject, [row async for row in steps])
+        return rows
+
     async def _turn(self, lab: Lab) -> list[Row]:
         """Rounds are interleaved, so that a slow spell on the machine falls on every subject."""
-        subjects = [*nginx(), NATIVE, COMBO, TRANSLATED, *self.others]
-        samples: dict[str, list[Row]] = {subject.name: [] for subject in (DIRECT, *subjects)}
-        for number in range(self.rounds):
+        subjects = [*nginx(), NATIVE, *self.plan.routes, *self.others]
+        rounds: dict[str, list[tuple[Row, list[float]]]] = {subject.name: [] for subject in (DIRECT, *subjects)}
+        for number in range(self.plan.rounds):
             for subject in subjects if number else (DIRECT, *subjects):
-                self.progress(f"turn: {subject.name}, round {number + 1} of {self.rounds}")
+                self.progress(f"turn: {subject.name}, round {number + 1} of {self.plan.rounds}")
                 async with lab.run(subject) as running:
-                    samples[subject.name].append(await scenarios.turns(running, lab.upstream, self.load))
-        return [{"subject": name, **_medians(rows)} for name, rows in samples.items()]
+                    rounds[subject.name].append(await scenarios.turns(running, lab.upstream, self.load))
+        return [{"subject": name, **_pooled(own)} for name, own in rounds.items()]
 
     async def _latency(self, lab: Lab) -> list[Row]:
         rows: list[Row] = []
         for subject in DIRECT, *nginx(), NATIVE, *self.others:
+            self.progress(f"latency: {subject.name}")
             async with lab.run(subject) as running:
-                for rate in self.rates:
-                    self.progress(f"latency: {subject.name}, {rate:g} a second")
-                    rows.append({"subject": subject.name, **await self._at_rate(running, lab.upstream, rate)})
+                rows += _named(subject, [await self._at_rate(running, lab.upstream, rate) for rate in self.plan.rates])
         return rows
 
     async def _at_rate(self, subject: Running, upstream: Running | None, rate: float) -> Row:
         return await scenarios.latency(subject, upstream, self.load, rate, self.load.seconds / 2)
+
+    async def _scaling(self, lab: Lab) -> list[Row]:
+        self.progress("scaling")
+        return _named(NATIVE, [await scaling(lab, self.load, workers) for workers in sorted(self.plan.workers)])
 
     async def _memory(self, lab: Lab) -> list[Row]:
         rows: list[Row] = []
         for subject in *nginx(), NATIVE, RELAYING, *self.others:
             self.progress(f"memory: {subject.name}")
             async with lab.run(subject) as running:
-                rows += [
-                    {"subject": subject.name, **row} for row in await scenarios.memory(running, self.load, self.streams)
-                ]
+                rows += _named(subject, await scenarios.memory(running, self.load, self.plan.streams))
         return rows
 
     async def _size(self, lab: Lab) -> list[Row]:
         rows: list[Row] = []
         for subject in *nginx(), NATIVE, *self.others:
-            for kilobytes in self.sizes:
-                self.progress(f"size: {subject.name}, {kilobytes} KB")
+            self.progress(f"size: {subject.name}")
+            for kilobytes in self.plan.sizes:
                 async with lab.run(subject) as running:
-                    rows.append({"subject": subject.name, **await scenarios.size(running, kilobytes)})
+                    rows += _named(subject, [await scenarios.size(running, kilobytes, self.plan.rounds)])
         return rows
 
 
-def _medians(rows: Sequence[Row]) -> Row:
-    merged: Row = {}
-    for key in rows[0]:
-        numbers = [value for row in rows if isinstance(value := row[key], int | float)]
-        merged[key] = statistics.median(numbers) if numbers else next((row[key] for row in rows if row[key]), None)
+def _named(subject: Subject, rows: Sequence[Row]) -> list[Row]:
+    return [{"subject": subject.name, **row} for row in rows]
+
+
+def _pooled(rounds: Sequence[tuple[Row, list[float]]]) -> Row:
+    """The median of the rounds' figures, the range of their CPU, and percentiles over all their turns."""
+    waits = [wait for _, own in rounds for wait in own]
+    merged: Row = {"turns": len(waits), **percentiles(waits)}
+    for key in rounds[0][0]:
+        values = [row[key] for row, _ in rounds if row[key]]
+        numbers = [value for value in values if isinstance(value, int | float)]
+        merged[key] = statistics.median(numbers) if numbers else next(iter(values), None)
+        if key == "cpu_ms" and len(numbers) > 1:
+            merged["cpu_range"] = f"{min(numbers):.2f}\N{EN DASH}{max(numbers):.2f}"
     return merged

@@ -1,6 +1,6 @@
 """The upstream that the bench's proxies talk to. It reads only the order in a request, so it costs little.
 
-Run as `python -m bench.upstream PORT [CERTIFICATE]`.
+Run as `python -m bench.upstream PORT [CERTIFICATE]`. Several can share one port.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from typing import cast
 
 import httptools
 
-from bench.agents import MODEL, Order
+from bench.agents import MODEL, STAMP, Order, stamp
 from proxy.server.process import BACKLOG, raise_descriptor_limit, run_loop
 from proxy.wire.sse import encode_event
 
@@ -26,20 +26,20 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-def _messages_stream(text: str) -> tuple[bytes, bytes, bytes]:
-    usage = {"input_tokens": 12, "cache_read_input_tokens": 90_000, "output_tokens": 1}
+def _messages_stream(text: str, order: Order) -> tuple[bytes, bytes, bytes]:
+    usage = order.usage | {"output_tokens": 1}
     message = {"id": "msg_bench", "type": "message", "role": "assistant", "model": MODEL, "content": [], "usage": usage}
     return (
         encode_event("message_start", message=message)
         + encode_event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
         encode_event("content_block_delta", index=0, delta={"type": "text_delta", "text": text}),
         encode_event("content_block_stop", index=0)
-        + encode_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": 200})
+        + encode_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": order.events})
         + encode_event("message_stop"),
     )
 
 
-def _chat_stream(text: str) -> tuple[bytes, bytes, bytes]:
+def _chat_stream(text: str, order: Order) -> tuple[bytes, bytes, bytes]:
     def data(delta: dict[str, str], finish: str | None = None) -> bytes:
         head = {"id": "chatcmpl-bench", "object": "chat.completion.chunk", "created": 1, "model": "gpt"}
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
@@ -71,8 +71,9 @@ class _Upstream(asyncio.Protocol):
     def on_message_complete(self) -> None:
         order = Order.found_in(b"".join(self._pieces))
         self._pieces.clear()
-        padding = " " * 200_000 if order.mode == "bulky" else ""
-        opening, delta, closing = map(_chunk, self._format(f" {order.nonce}{padding}"))
+        self._stamps = order.mode == "stamped"
+        padding = " " * 200_000 if order.mode == "bulky" else stamp().decode() if self._stamps else ""
+        opening, delta, closing = map(_chunk, self._format(f" {order.nonce}{padding}", order))
         steps = [_HEAD + opening, *[delta] * order.events, closing + b"0\r\n\r\n"]
         ending = "whole"
         if order.mode == "endless":
@@ -88,7 +89,7 @@ class _Upstream(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if steps and not self._is_paused:
-            self._transport.write(steps.pop())
+            self._transport.write(STAMP.sub(stamp(), steps.pop()) if self._stamps else steps.pop())
         if steps:
             asyncio.get_running_loop().call_later(gap, self._play, steps, gap, ending)
         elif ending == "reset":
@@ -112,7 +113,8 @@ async def _serve(port: int, certificate: str | None) -> None:
     if certificate:
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(certificate)
-    await asyncio.get_running_loop().create_server(_Upstream, "127.0.0.1", port, ssl=tls, backlog=BACKLOG)
+    loop = asyncio.get_running_loop()
+    await loop.create_server(_Upstream, "127.0.0.1", port, ssl=tls, backlog=BACKLOG, reuse_port=True)
     await asyncio.Event().wait()
 
 

@@ -7,13 +7,19 @@ import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from bench.agents import Agent, Order
 from bench.client import BadReplyError, Reply
+from bench.sessions import HEALTHY
+from bench.subjects import BenchError, Lab, nginx
+from bench.suite import SCENARIOS
 from tests.support.events import OVERLOADED, stream
 from tests.support.mending import plan, refusal
+from tests.support.proxies import program
 
 ROOT = Path(__file__).parents[2]
+RELEASED = Path(__file__).parent / "released"  # written by the bench of version 0.1.0
 TINY = shlex.split("--agents 2 --transcript-kb 20 --events 3 --pace-ms 1 --seconds 0.1 --rounds 1 --damaged 0.5")
 ORDER = Order("nonce1x1z", 2, 0)
 
@@ -50,16 +56,34 @@ def test_a_short_unended_torn_or_foreign_reply_is_caught(events):
         Reply(200, pieces=events).ending(ORDER)
 
 
-async def test_a_run_writes_its_reports_and_can_be_compared(tmp_path):
-    other = f"other={sys.executable} -m proxy serve --port {{port}} --upstream {{upstream}}"
-    small = "--rates", "50", "--streams", "2,4", "--sizes", "20", "--tls", "--proxy", other
-    status, output, errors = await bench("run", *TINY, *small, "--output", tmp_path)
+async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_path):
+    other = f"<other>={sys.executable} -m proxy serve --port {{port}} --upstream {{upstream}} --repair off"
+    small = shlex.split("--sessions 1 --fleets 2 --rates 50 --workers 1,2 --streams 2,4 --sizes 20 --tls")
+    status, output, errors = await bench("run", *TINY, *small, "--proxy", other, "--output", tmp_path)
     assert status == 0, errors
     results = json.loads((tmp_path / "results.json").read_text())["scenarios"]
-    assert list(results) == ["turn", "latency", "memory", "size"] and "CPU ms/turn" in output
-    assert all({"seamline", "other"} <= {row["subject"] for row in rows} for rows in results.values())
-    assert (tmp_path / "report.html").read_text().count("<svg") >= 3
+    assert tuple(results) == SCENARIOS and all(results.values()) and "CPU ms/turn" in output
+    for name in "sessions", "capacity", "turn", "latency", "memory", "size":
+        assert {"seamline", "<other>"} <= {row["subject"] for row in results[name]}
+    # Each damage is one that the simulator refuses, and it is the repairs that get a session past it.
+    for row in results["sessions"]:
+        assert row["finished"] == (row["subject"] == "seamline" or row["damage"] == HEALTHY), row
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<svg") >= 4 and "&lt;other&gt;" in page and "<other>" not in page
     assert "+0%" in (await bench("compare", tmp_path, tmp_path / "results.json"))[1]
+    _, output, _ = await bench("compare", RELEASED, tmp_path)
+    assert all(
+        text in output for text in ("CPU ms/turn", "KB/stream", "Next turn ms", "differ in tls: False, then True")
+    )
+
+
+async def test_nginx_verifies_the_upstreams_certificate():
+    program("nginx")
+    async with Lab.open(tls=True) as lab:
+        trustme.CA().cert_pem.write_to_path(lab.folder / "ca.pem")
+        with pytest.raises(BenchError, match="502"):
+            async with lab.run(*nginx()):
+                pass
 
 
 async def test_a_target_is_loaded_after_a_warning(serve, simulator, tmp_path):
@@ -73,3 +97,8 @@ async def test_a_target_is_loaded_after_a_warning(serve, simulator, tmp_path):
 async def test_a_mistake_is_one_clear_line(arguments):
     status, _, errors = await bench(*arguments)
     assert status == 2 and errors.startswith("bench: ") and len(errors.splitlines()) == 1
+
+
+async def test_switches_take_no_value():
+    _, output, _ = await bench("run", "--help")
+    assert "--quick" in output and "bool" not in output.lower()
