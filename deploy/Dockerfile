@@ -3,7 +3,9 @@ FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY proxy proxy
-RUN python -m venv /opt/seamline && /opt/seamline/bin/pip install --no-cache-dir '.[redis]'
+# For a smaller image, name only those you use: --build-arg EXTRAS=postgres
+ARG EXTRAS=redis,postgres,otel,aws,google,azure
+RUN python -m venv /opt/seamline && /opt/seamline/bin/pip install --no-cache-dir ".[$EXTRAS]"
 
 # The load generator, for the Compose profile.
 FROM build AS bench

@@ -1,4 +1,4 @@
-# docker compose -f deploy/compose.yaml up                  the proxy, Prometheus and Grafana
+# docker compose -f deploy/compose.yaml up                  the proxy, its ledger, Prometheus and Grafana
 # docker compose -f deploy/compose.yaml --profile load up   the same, with simulated traffic
 name: seamline
 
@@ -13,13 +13,30 @@ services:
   seamline:
     <<: *image
     command: [serve, --config, /etc/seamline/seamline.toml]
-    volumes: ["./compose.seamline.toml:/etc/seamline/seamline.toml:ro"]
+    # Taken from your shell, if it is set there. It opens the console and the management API.
+    environment: [SEAMLINE_ADMIN_TOKEN]
+    volumes: ["./compose.seamline.toml:/etc/seamline/seamline.toml:ro", "ledger-socket:/var/run/postgresql"]
+    depends_on:
+      postgres: {condition: service_healthy}
     ports: ["127.0.0.1:8790:8790"]
     stop_grace_period: 70s
     restart: unless-stopped
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8790/healthz')"]
       interval: 10s
+
+  # It has no network, and only the proxy shares its socket, so there is no password to keep.
+  postgres:
+    image: postgres:17
+    network_mode: none
+    environment: {POSTGRES_USER: seamline, POSTGRES_HOST_AUTH_METHOD: trust}
+    volumes: ["ledger:/var/lib/postgresql/data", "ledger-socket:/var/run/postgresql"]
+    restart: unless-stopped
+    healthcheck:
+      # Over TCP, since the server that first creates the database already answers on the socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, seamline]
+      interval: 5s
+      retries: 12
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -58,4 +75,6 @@ services:
       simulator: {condition: service_started}
 
 volumes:
+  ledger:
+  ledger-socket:
   prometheus:

@@ -2,10 +2,15 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: seamline
+  labels: {app.kubernetes.io/name: seamline}
 spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: seamline}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
   template:
+    metadata:
+      labels: {app.kubernetes.io/name: seamline}
     spec:
       # A Service named seamline would otherwise set SEAMLINE_PORT to a tcp:// URL.
       enableServiceLinks: false
@@ -20,6 +25,10 @@ spec:
         - name: seamline
           image: seamline
           args: [serve, --config, /etc/seamline/seamline.toml]
+          env:
+            - name: PGPASSWORD
+              valueFrom:
+                secretKeyRef: {name: seamline-ledger, key: password}
           envFrom:
             - secretRef: {name: seamline, optional: true}
           ports:

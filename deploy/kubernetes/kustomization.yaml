@@ -1,13 +1,11 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-labels:
-  - pairs: {app.kubernetes.io/name: seamline}
-    includeSelectors: true
 resources:
   - deployment.yaml
   - service.yaml
   - scaling.yaml
-  - ingress.yaml
+  - route.yaml
+  - postgres.yaml
   - servicemonitor.yaml
 # Point this at the image that you built from deploy/Dockerfile.
 images:
@@ -16,4 +14,6 @@ configMapGenerator:
   - name: seamline
     files: [seamline.toml]
     # A fixed name, so that an edit is reloaded in place and restarts no pod.
-    options: {disableNameSuffixHash: true}
+    options:
+      disableNameSuffixHash: true
+      labels: {app.kubernetes.io/name: seamline}

@@ -2,6 +2,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: seamline
+  labels: {app.kubernetes.io/name: seamline}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: seamline}
   minReplicas: 2
@@ -18,6 +19,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: seamline
+  labels: {app.kubernetes.io/name: seamline}
 spec:
   maxUnavailable: 1
   selector:
