@@ -84,13 +84,19 @@ def _message(role: str, *blocks: Json) -> Json:
     return {"role": role, "content": list(blocks)}
 
 
-async def _finishes(client: aiohttp.ClientSession, url: str, damage: str, seed: int) -> bool:
-    """Each prompt is a tool loop. The damage stays in the history, as it does in a client's."""
+async def _finishes(client: aiohttp.ClientSession, url: str, damage: str, seed: int) -> bool | None:
+    """Each prompt is a tool loop. The damage stays in the history, as it does in a client's.
+
+    `None` if there was nothing to damage, as when a proxy has withheld the Advisor.
+    """
     session = _Session(seed)
     damaged_at = session.random.randrange(2, PROMPTS)
     for number in range(PROMPTS):
         if number == damaged_at:
-            DAMAGES[damage](session)
+            try:
+                DAMAGES[damage](session)
+            except IndexError:
+                return None
         prompt = f"Task {seed} with {damage}, step {number}. [sim: think search advisor tool]"
         blocks = [_text(prompt)]
         while blocks:
@@ -114,5 +120,5 @@ async def sessions(endpoint: Endpoint, count: int) -> list[Row]:
     async with aiohttp.ClientSession(headers=headers) as client:
         for damage in DAMAGES:
             endings = await asyncio.gather(*(_finishes(client, url, damage, seed) for seed in range(count)))
-            rows.append({"damage": damage, "sessions": count, "finished": sum(endings)})
+            rows.append({"damage": damage, "sessions": count - endings.count(None), "finished": endings.count(True)})
     return rows

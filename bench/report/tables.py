@@ -55,9 +55,9 @@ def as_shown(grid: Grid) -> Grid:
     finished = {}
     for row in grid.rows:
         key = f"finished {row['subject']}"
-        rows.setdefault(row["damage"], dict(row))[key] = row["finished"]
-        finished[key] = Column(key, f"Finished, {row['subject']}", "How many had every request answered.")
-    shared = [column for column in grid.columns if column.key in ("damage", "sessions")]
+        rows.setdefault(row["damage"], dict(row))[key] = f"{row['finished']} of {row['sessions']}"
+        finished[key] = Column(key, f"Finished, {row['subject']}", "Sessions that had every request answered.")
+    shared = [column for column in grid.columns if column.key == "damage"]
     return Grid(grid.scenario, [*shared, *finished.values()], list(rows.values()))
 
 

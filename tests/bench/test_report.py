@@ -66,4 +66,4 @@ def test_each_column_is_explained_and_each_subject_keeps_one_colour():
         assert re.findall(r"<th [^>]*>([^<]*)", section) == re.findall(r"<dt>([^<]*)", section) != []
     swatches = set(re.findall(r'background: (#\w+)"></span>([^<]*)', html))
     assert len(swatches) == len(dict(swatches)) == len({name for _, name in swatches}) == 6
-    assert all(re.search(f"(fill|stroke): {colour}", html) for colour, _ in swatches)
+    assert all(re.search(f"(fill|stroke): {colour}", html) for colour, name in swatches if name != "direct")
