@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from datetime import datetime
 from html import escape
 
 from bench.report.plots import Colours, plot
@@ -14,14 +15,14 @@ from bench.suite import Results
 _FIXED_COLOURS = {"direct": "#888888", "nginx": "#009e73", "seamline": "#0072b2"}
 _MORE_COLOURS = ("#56b4e9", "#e69f00", "#cc79a7", "#d55e00", "#332288", "#999933", "#882255", "#000000")
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; max-width: 62em; margin: 2em auto; padding: 0 1em; }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; max-width: 72em; margin: 2em auto; padding: 0 1em; }
 h2 { margin: 2.2em 0 .3em; } p { max-width: 50em; } svg { max-width: 100%; height: auto; }
-.summary { font-size: 17px; background: #f3f7fa; border-left: 4px solid #0072b2; padding: .3em 1.2em; }
+.summary { font-size: 17px; background: #f3f7fa; border-left: 4px solid #0072b2; padding: .3em 1.2em; max-width: 46em; }
 .aside, dl { color: #555; font-size: 13px; }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .1em 1em; } dt { font-weight: 600; } dd { margin: 0; }
 .scrolls { overflow-x: auto; } table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd; } th { vertical-align: bottom; }
-td.name { white-space: nowrap; } .text { text-align: left; }
+td { white-space: nowrap; } .text { text-align: left; }
 .swatch { display: inline-block; width: .75em; height: .75em; margin-right: .5em; print-color-adjust: exact; }
 """
 
@@ -33,7 +34,7 @@ def _colours(results: Results) -> Colours:
 
 
 def _table(grid: Grid, colours: Colours) -> Iterator[str]:
-    classes = {column: column.role + " text" * is_text(column, grid.rows) for column in grid.columns}
+    classes = {column: "text" if is_text(column, grid.rows) else "number" for column in grid.columns}
     yield "<div class=scrolls><table><tr>"
     yield from (f'<th class="{names}">{escape(column.heading)}</th>' for column, names in classes.items())
     for row in grid.rows:
@@ -56,10 +57,10 @@ def page(results: Results) -> str:
     ]
     if paragraphs := [f"<p><b>{topic}.</b> {escape(text)}" for topic, text in summary(results)]:
         parts += "<div class=summary>", *paragraphs, "</div>"
-    parts.append(
-        f"<p class=aside>Measured at {results['time']} on {escape(results['machine'])}. "
-        f"{load['damaged']:.0%} of the transcripts in the timed scenarios need a repair. {BLANKS}"
-    )
+    when = datetime.fromisoformat(results["time"])
+    parts.append(f"<p class=aside>Measured on {when:%Y-%m-%d at %H:%M} UTC: {escape(results['machine'])}. {BLANKS}")
+    if load["damaged"]:
+        parts.append(f"{load['damaged']:.0%} of the agents' transcripts need a repair.")
     for grid in grids(results):
         section = SECTIONS[grid.scenario]
         parts += f"<h2>{section.title}</h2><p>{escape(section.method.format(**load))}</p>", plot(grid, colours)

@@ -32,8 +32,8 @@ def _sessions(axes: Any, rows: Rows, colours: Colours) -> None:
     bars = {}
     for name, own in _by_subject([row for row in rows if row["damage"] != HEALTHY]).items():
         finished, started = (sum(row[key] for row in own) for key in ("finished", "sessions"))
-        bars[name] = finished, f"{finished} of {started}"
-    _bars(axes, colours, bars, "Damaged sessions that finish")
+        bars[name] = 100 * finished / max(started, 1), f"{finished} of {started}"
+    _bars(axes, colours, bars, "Damaged sessions that finish, %")
 
 
 def _turn(axes: Any, rows: Rows, colours: Colours) -> None:
@@ -67,13 +67,19 @@ def _capacity(axes: Any, rows: Rows, colours: Colours) -> None:
     _lines(axes, rows, colours, "agents", delays, xlabel="Agents", ylabel="Event delay, ms", yscale="log")
 
 
+def _scaling(axes: Any, rows: Rows, colours: Colours) -> None:
+    """A line through rows that lacked cores would show the machine's limit as Seamline's."""
+    if len(fair := [row for row in rows if not row["limit"]]) > 1:
+        _lines(axes, fair, colours, "workers", {"turns_per_second": ""}, xlabel="Workers", ylabel="Turns a second")
+
+
 _waits = partial(_lines, ylabel="First byte, ms", yscale="log")
 _PLOTS: dict[str, Callable[[Any, Rows, Colours], None]] = {
     "sessions": _sessions,
     "capacity": _capacity,
     "turn": _turn,
     "latency": partial(_waits, x="rate", ys={"p50_ms": "median", "p95_ms": "p95"}, xlabel="Requests a second"),
-    "scaling": partial(_lines, x="workers", ys={"turns_per_second": ""}, xlabel="Workers", ylabel="Turns a second"),
+    "scaling": _scaling,
     "memory": partial(_lines, x="streams", ys={"resident_mb": ""}, xlabel="Open streams", ylabel="Memory, MB"),
     "size": partial(
         _waits,

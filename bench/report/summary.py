@@ -72,10 +72,10 @@ def _scaling(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
         gain = many["turns_per_second"] / few["turns_per_second"]
         yield f"{many['workers']} workers serve {gain:.1f} times as many turns as {few['workers']}."
     elif len(rows) > 1:
-        few, many = rows[0], rows[-1]
+        most = rows[-1]
         yield (
-            f"This machine has too few cores to show what more workers add. A turn costs {many['cpu_ms']:.1f} ms "
-            f"with {many['workers']} workers and {few['cpu_ms']:.1f} ms with {few['workers']}, at full speed."
+            f"This machine has too few cores to show what more workers add. Of {most['workers']}, the busiest did "
+            f"{most['busiest_percent']:.0f}% of the work; an even share is {100 / most['workers']:.0f}%."
         )
 
 

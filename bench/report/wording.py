@@ -105,7 +105,8 @@ SECTIONS = {
         "More workers",
         "{agents} agents for each worker take turns as fast as they can, with no pause between events. Each worker "
         "has its own generator and upstream process, so a fair test needs three cores for each. With fewer, only "
-        "the CPU for a turn and the spread over workers say anything about Seamline.",
+        "the spread over workers is sound: turns a second show the machine's limit, and processes that share a core "
+        "each cost more.",
         (
             _SUBJECT,
             Column("workers", "Workers", "Seamline's processes on one port.", "name"),

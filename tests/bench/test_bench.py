@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import trustme
 
 from bench.agents import Agent, Order
 from bench.client import BadReplyError, Reply
-from bench.sessions import HEALTHY
+from bench.sessions import DAMAGES, HEALTHY
 from bench.subjects import BenchError, Lab, nginx
 from bench.suite import SCENARIOS
 from tests.support.events import OVERLOADED, stream
@@ -65,9 +66,10 @@ async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_pat
     assert tuple(results) == SCENARIOS and all(results.values()) and "CPU ms/turn" in output
     for name in "sessions", "capacity", "turn", "latency", "memory", "size":
         assert {"seamline", "<other>"} <= {row["subject"] for row in results[name]}
-    # Each damage is one that the simulator refuses, and it is the repairs that get a session past it.
+    finished = defaultdict(list)
     for row in results["sessions"]:
-        assert row["finished"] == (row["subject"] == "seamline" or row["damage"] == HEALTHY), row
+        finished[row["subject"]] += [row["damage"]] * row["finished"]
+    assert finished["direct"] == [HEALTHY] and finished["seamline"] == list(DAMAGES) != finished["<other>"]
     page = (tmp_path / "report.html").read_text()
     assert page.count("<svg") >= 4 and "&lt;other&gt;" in page and "<other>" not in page
     assert "+0%" in (await bench("compare", tmp_path, tmp_path / "results.json"))[1]

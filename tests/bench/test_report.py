@@ -56,7 +56,7 @@ def test_capacity_claims_nothing_that_was_not_seen():
 
 @pytest.mark.parametrize(("limit", "words"), [("", "1.9 times as many"), ("needs 6 cores, has 4", "too few cores")])
 def test_scaling_is_claimed_only_with_enough_cores(limit, words):
-    one = {"subject": "seamline", "workers": 1, "turns_per_second": 100, "cpu_ms": 1.0, "limit": ""}
+    one = {"subject": "seamline", "workers": 1, "turns_per_second": 100, "busiest_percent": 50, "limit": ""}
     assert words in said(scaling=[one, one | {"workers": 2, "turns_per_second": 190, "limit": limit}])
 
 
