@@ -21,6 +21,13 @@ class Reasoning(msgspec.Struct, omit_defaults=True):
     provider: str
     field: str = ""
     payload: Any = None
+    # Clients drop fields that they do not know from calls and text, so these ride on the thinking block before.
+    call_signature: str = ""
+    phase: str = ""
+
+    @property
+    def labels_next(self) -> bool:
+        return bool(self.call_signature or self.phase)
 
 
 def mint_signature(reasoning: Reasoning) -> str:

@@ -1,11 +1,19 @@
 """Providers that speak one of OpenAI's formats."""
 
+from collections.abc import Iterable
+
 from proxy import __version__
 from proxy.config import schema
+from proxy.outline.draft import Draft
 from proxy.providers.base import Decoder, Order, Outbound, Provider
 from proxy.providers.capabilities import Capabilities
-from proxy.translate.formats import ESTIMATED, estimate_tokens, translate_request
-from proxy.translate.writer import Translator, translate_error
+from proxy.repairs.healing import Lessons
+from proxy.repairs.schemas import flatten_root_unions
+from proxy.stream.message import Json
+from proxy.translate import quirks
+from proxy.translate.failures import translate_error
+from proxy.translate.formats import ESTIMATED, FORMATS, translate_request
+from proxy.translate.writer import Translator
 from proxy.wire.headers import Caller, Headers
 from proxy.wire.text import read_object
 
@@ -21,8 +29,16 @@ _KEPT_HEADERS = {
 class _Translating(Decoder):
     reframes = True
 
-    def __init__(self, translator: Translator) -> None:
-        self._translator = translator
+    def __init__(self, translator: Translator, model: str) -> None:
+        self._translator, self._model = translator, model
+
+    @property
+    def model(self) -> str:  # type: ignore[override]
+        return self._translator.model or self._model
+
+    @property
+    def usage(self) -> Json | None:  # type: ignore[override]
+        return self._translator.usage
 
     def headers(self, headers: Headers) -> Headers:
         return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
@@ -44,20 +60,25 @@ class _Translating(Decoder):
 
 class OpenAI(Provider):
     capabilities = Capabilities()
-    heals = ()
+    heals = quirks.HEALS
     models_path = "/models"
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
         super().__init__(name, settings, is_default=is_default)
         self.tool_search = "expand"
 
+    def adapt(self, draft: Draft, lessons: Lessons) -> Iterable[str]:
+        if quirks.PLAIN_SCHEMAS in quirks.quirks_of(lessons):
+            flatten_root_unions(draft)
+        return ()
+
     def encode(self, order: Order) -> Outbound:
-        translation, body = translate_request(b"".join(order.draft.render()), self.name, self.settings)
-        decoder = _Translating(translation.translator(order.limit))
-        request = Outbound(translation.format.path, [body], (), "translated", decoder, translation.dropped)
+        made = translate_request(order.draft, self.name, self.settings, order.lessons, order.limit)
+        decoder = _Translating(made.translator, order.model)
+        request = Outbound(FORMATS[self.settings.format].path, made.body, (), "translated", decoder, made.reasons)
         if order.counts_tokens:
             request.reasons = [*request.reasons, ESTIMATED]
-            request.answer = b'{"input_tokens":%d}' % estimate_tokens(body)
+            request.answer = b'{"input_tokens":%d}' % made.estimate_tokens()
         return request
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:

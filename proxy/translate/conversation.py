@@ -1,67 +1,37 @@
-"""A Messages request reduced to what the OpenAI-style formats can carry. Both request encoders start from it."""
+"""A Messages request's settings, system prompt and tools, as both request encoders need them."""
 
-import hashlib
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from proxy import marks
+import msgspec
+from msgspec import Struct
+
 from proxy.config.schema import Provider
-from proxy.stream.message import Json, as_object
+from proxy.outline.draft import Draft
+from proxy.stream.message import Json
+from proxy.translate import quirks as q
+from proxy.translate.history import History, TurnWriter, kept_bytes
+from proxy.translate.parts import function_name
+from proxy.translate.schemas import adapt_schema
+from proxy.translate.stops import LONGEST_STOP
 from proxy.wire.splice import encode
 
 _ATTRIBUTION = "x-anthropic-billing-header:"
-_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
-_LONGEST_NAME = 64
-_LONGEST_ID = 40
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}
-_CARRIED = frozenset(
-    "model messages system tools tool_choice max_tokens stream temperature top_p stop_sequences thinking "  # noqa: SIM905
-    "output_config output_format metadata cache_control".split()
-)
+_SETTINGS = "model tool_choice max_tokens stream temperature top_p stop_sequences thinking output_config output_format"
+_CARRIED = frozenset(f"{_SETTINGS} messages system tools metadata cache_control".split())
 _NAMED_WHEN_DROPPED = frozenset({"top_k", "context_management", "service_tier", "container", "fallbacks"})
 
 
-class Image(NamedTuple):
-    url: str
+class Preamble(Struct):
+    """The translated `system` and `tools`. It is kept on the envelope, for the conversation's later turns."""
 
-
-class Document(NamedTuple):
-    filename: str
-    url: str  # a `data:` URL unless the client gave a link
-
-
-class Call(NamedTuple):
-    id: str
-    name: str
-    arguments: str
-
-
-class Output(NamedTuple):
-    id: str
-    text: str
-
-
-class Thought(NamedTuple):
-    text: str
-    reasoning: marks.Reasoning
-
-
-Part = str | Image | Document | Call | Output | Thought
-
-
-@dataclass(slots=True)
-class Turn:
-    role: str
-    parts: list[Part] = field(default_factory=list)
-
-
-def shorten(text: str, longest: int) -> str:
-    """Legal and short enough, and distinct for distinct input."""
-    if 0 < len(text) <= longest and not _ILLEGAL.search(text):
-        return text
-    return f"{_ILLEGAL.sub('_', text)[: longest - 11]}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+    dialect: q.Dialect
+    edits: tuple[bytes | None, ...]  # the two members, where they were not the client's own
+    system: bytes  # JSON, or nothing
+    tools: bytes
+    long_names: dict[str, str]
+    weight: int = 0  # all the bytes that translation keeps for the conversation, those on its messages included
 
 
 def system_text(request: Json) -> str:
@@ -72,141 +42,122 @@ def system_text(request: Json) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def fits_strict_mode(schema: Any) -> bool:
-    """OpenAI's strict mode refuses a schema with an optional or open-ended property."""
-    if isinstance(schema, list):
-        return all(map(fits_strict_mode, schema))
-    if not isinstance(schema, dict):
-        return True
-    if schema.get("type") == "object":
-        is_all_required = set(as_object(schema.get("properties"))) == set(schema.get("required") or ())
-        if schema.get("additionalProperties") is not False or not is_all_required:
-            return False
-    return all(map(fits_strict_mode, schema.values()))
-
-
 class Conversation:
-    def __init__(self, request: Json, provider: str, settings: Provider) -> None:
-        self.request = request
-        self.settings = settings
-        self._provider = provider
-        self.long_names: dict[str, str] = {}  # by their short forms
-        self.dropped: dict[str, None] = {}
-        for key in request:
-            if key not in _CARRIED and request[key] is not None:
-                self.drop(key.replace("_", "-") if key in _NAMED_WHEN_DROPPED else "field")
+    def __init__(
+        self, draft: Draft, dialect: q.Dialect, settings: Provider, write: TurnWriter, declare: Callable[[Json], Json]
+    ) -> None:
+        """`write` and `declare` give the format's form of a turn and of a function."""
+        self.settings, self.quirks = settings, dialect.quirks
+        self.request = {key: msgspec.json.decode(raw) for key in _SETTINGS.split() if (raw := draft.member(key))}
+        self.preamble = preamble = _preamble(draft, dialect, declare)
+        try:
+            self.history = History(draft, preamble.dialect, write)
+        finally:
+            own = (preamble.system, preamble.tools, *filter(None, preamble.edits))
+            preamble.weight = sum(map(len, own)) + kept_bytes(draft.outline.messages)
+        self.long_names = self.history.long_names | preamble.long_names
+        self.dropped = {
+            key.replace("_", "-") if key in _NAMED_WHEN_DROPPED else "field": None
+            for key in draft.outline.members
+            if key not in _CARRIED and draft.member(key) not in (b"", b"null")
+        } | self.history.dropped
+        self.unsent_stops: list[str] = []
 
-    def drop(self, what: str) -> None:
-        self.dropped[f"dropped-{what}"] = None
+    @property
+    def wants_thinking(self) -> bool:
+        return (self.request.get("thinking") or {}).get("type") in ("enabled", "adaptive")
 
-    def name(self, name: str) -> str:
-        short = shorten(name, _LONGEST_NAME)
-        if short != name:
-            self.long_names[short] = name
-        return short
+    @property
+    def wants_no_answer(self) -> bool:
+        """It only warms the cache."""
+        return self.request.get("max_tokens") == 0
 
-    def functions(self) -> list[Json]:
-        return [
-            {
-                "name": self.name(tool["name"]),
-                "description": tool.get("description") or "",
-                "parameters": {"type": "object", "properties": {}} | tool.get("input_schema", {}),
-                "strict": bool(tool.get("strict")) and fits_strict_mode(tool.get("input_schema")),
-            }
-            for tool in self.request.get("tools") or ()
-        ]
-
-    def tool_settings(self, forced: Any) -> Json:
+    def tool_settings(self, forced: Callable[[str], Json]) -> Json:
         """`forced` gives the format's way to name one function."""
         choice = self.request.get("tool_choice") or {}
         settings: Json = {"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}
         if choice.get("type") == "tool":
-            return settings | {"tool_choice": forced(self.name(choice["name"]))}
+            return settings | {"tool_choice": forced(function_name(choice["name"], self.long_names))}
         mode = {"auto": "auto", "any": "required", "none": "none"}.get(choice.get("type", ""))
         return settings | ({"tool_choice": mode} if mode else {})
 
     def sampling(self) -> Json:
-        return {key: self.request[key] for key in ("temperature", "top_p") if self.request.get(key) is not None}
+        wanted = {key: self.request[key] for key in ("temperature", "top_p") if self.request.get(key) is not None}
+        if wanted and q.NO_SAMPLING in self.quirks:
+            self.dropped["sampling"] = None
+            return {}
+        return wanted
 
     def max_tokens(self) -> int | None:
-        return min(filter(None, (self.request.get("max_tokens"), self.settings.max_tokens_limit)), default=None)
+        limits = self.request.get("max_tokens"), self.settings.max_tokens_limit
+        return 1 if self.wants_no_answer else min(filter(None, limits), default=None)
+
+    def stops(self, most: int) -> list[str]:
+        """The stop sequences to send. The others are left to be applied to the answer."""
+        stops = list(self.request.get("stop_sequences") or ())
+        most = 0 if q.NO_STOP in self.quirks else most
+        self.unsent_stops = [stop for stop in stops[most:] if isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP]
+        if len(self.unsent_stops) < len(stops[most:]):
+            self.dropped["stop-sequences"] = None
+        return stops[:most]
 
     def effort(self) -> str | None:
-        effort = _EFFORTS.get((self.request.get("output_config") or {}).get("effort") or "")
-        if effort is None and (budget := (self.request.get("thinking") or {}).get("budget_tokens")):
-            effort = "low" if budget < 4096 else "medium" if budget < 16384 else "high"
-        for message in self.request["messages"]:
-            if "output_config" in message:
-                effort = _EFFORTS.get((message["output_config"] or {}).get("effort") or "", effort)
-        if effort and self.settings.send_effort is False:
-            self.drop("effort")
-            return None
+        wanted = self._wanted_effort()
+        effort = None if self.settings.send_effort is False else wanted
+        if q.NO_EFFORT_WITH_TOOLS in self.quirks and self.preamble.tools:
+            effort = "none"
+        effort = _nearest_effort(effort, self.quirks) if effort and q.NO_EFFORT not in self.quirks else None
+        if wanted and effort in (None, "none"):
+            self.dropped["effort"] = None
         return effort
 
     def output_schema(self) -> Json | None:
         wanted = (self.request.get("output_config") or {}).get("format") or self.request.get("output_format")
         if not wanted:
             return None
-        return {"name": "output", "schema": wanted["schema"], "strict": fits_strict_mode(wanted["schema"])}
+        schema, is_strict = adapt_schema(wanted["schema"], self.quirks, is_strict=True)
+        return {"name": "output", "schema": schema, "strict": is_strict}
 
-    def turns(self) -> list[Turn]:
-        """Neighbours of one role are merged, as the Messages API does."""
-        turns: list[Turn] = []
-        waiting: set[str] = set()
-        for message in self.request["messages"]:
-            if parts := list(self._parts(message["content"], waiting)):
-                if not turns or turns[-1].role != message["role"]:
-                    turns.append(Turn(message["role"]))
-                turns[-1].parts += parts
-        return turns
+    def _wanted_effort(self) -> str | None:
+        effort = _EFFORTS.get((self.request.get("output_config") or {}).get("effort") or "")
+        if effort is None and (budget := (self.request.get("thinking") or {}).get("budget_tokens")):
+            effort = "low" if budget < 4096 else "medium" if budget < 16384 else "high"
+        for later in self.history.efforts:
+            effort = _EFFORTS.get(later, effort)
+        return effort
 
-    def _parts(self, content: Any, waiting: set[str]) -> Iterator[Part]:
-        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content or ():
-            kind = block["type"]
-            if kind == "text":
-                if block["text"]:
-                    yield str(block["text"])
-            elif kind == "tool_use":
-                waiting.add(block["id"])
-                arguments = encode(block.get("input", {})).decode()
-                yield Call(shorten(block["id"], _LONGEST_ID), self.name(block["name"]), arguments)
-            elif kind == "tool_result":
-                yield from self._result(block, waiting)
-            elif kind in ("thinking", "redacted_thinking"):
-                reasoning = marks.read_signature(block.get("signature"))
-                if reasoning and reasoning.provider == self._provider and self.settings.reasoning_field != "none":
-                    yield Thought(block.get("thinking") or "", reasoning)
-                else:
-                    self.drop("thinking")
-            elif kind in ("image", "document"):
-                yield from self._media(block, waiting)
-            elif kind == "search_result":
-                yield f"{block.get('title', '')} ({block.get('source', '')})"
-                yield from self._parts(block.get("content"), waiting)
-            elif kind == "compaction" and isinstance(block.get("content"), str):
-                yield block["content"]
-            else:
-                self.drop("server-tool-history" if kind.endswith(("_tool_use", "_tool_result")) else "block")
 
-    def _result(self, block: Json, waiting: set[str]) -> Iterator[Part]:
-        """A function's output is text alone, so its images and documents follow it as user content."""
-        parts = list(self._parts(block.get("content"), waiting))
-        text = "\n\n".join(part for part in parts if isinstance(part, str))
-        text = f"Error: {text}" if block.get("is_error") else text
-        if block["tool_use_id"] in waiting:
-            waiting.remove(block["tool_use_id"])
-            yield Output(shorten(block["tool_use_id"], _LONGEST_ID), text or "(no text output)")
-        else:
-            yield f"Further output of a tool call:\n{text}"
-        yield from (part for part in parts if not isinstance(part, str))
+def _nearest_effort(effort: str, quirks: frozenset[str]) -> str | None:
+    taken = [level for level in q.EFFORTS if q.TAKES_EFFORT + level in quirks]
+    if not taken or effort in taken:
+        return effort
+    if effort == "none":  # any other level would be refused beside tools, and the model's default may not be
+        return None
+    return min(reversed(taken), key=lambda level: abs(q.EFFORTS.index(level) - q.EFFORTS.index(effort)))
 
-    def _media(self, block: Json, waiting: set[str]) -> Iterator[Part]:
-        source = block["source"]
-        if source["type"] in ("base64", "url"):
-            url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
-            yield Image(url) if block["type"] == "image" else Document(block.get("title") or "document.pdf", url)
-        elif source["type"] in ("text", "content"):
-            yield from self._parts(source.get("data") or source.get("content"), waiting)
-        else:
-            self.drop("file")
-            yield f"[An uploaded {block['type']} that this model cannot read.]"
+
+def _preamble(draft: Draft, dialect: q.Dialect, declare: Callable[[Json], Json]) -> Preamble:
+    members = {key: draft.member(key) for key in ("system", "tools")}
+    edits = tuple(None if raw == draft.outline.member(key) else raw for key, raw in members.items())
+    kept: Preamble | None = draft.envelope.memo
+    if kept is not None and kept.dialect == dialect:
+        if kept.edits == edits:
+            return kept
+        dialect = kept.dialect  # by which the messages' pieces are recognised
+    request: dict[str, Any] = {key: msgspec.json.decode(raw) for key, raw in members.items() if raw}
+    long_names: dict[str, str] = {}
+    system = system_text(request)
+    tools = [declare(_function(tool, dialect, long_names)) for tool in request.get("tools") or ()]
+    made = Preamble(dialect, edits, encode(system) if system else b"", encode(tools) if tools else b"", long_names)
+    draft.envelope.memo = made
+    return made
+
+
+def _function(tool: Json, dialect: q.Dialect, long_names: dict[str, str]) -> Json:
+    schema, is_strict = adapt_schema(tool.get("input_schema", {}), dialect.quirks, is_strict=bool(tool.get("strict")))
+    return {
+        "name": function_name(tool["name"], long_names),
+        "description": tool.get("description") or "",
+        "parameters": {"type": "object", "properties": {}} | schema,
+        "strict": is_strict,
+    }

@@ -1,18 +1,21 @@
-"""The table of provider formats, and the one way into the translators."""
+"""The table of OpenAI-style formats, and the one way into their translators."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from proxy.config.schema import Provider
 from proxy.errors import ApiError
+from proxy.outline.draft import Draft
+from proxy.repairs.healing import Lessons
 from proxy.stream.message import Json
-from proxy.translate.chat import ChatTranslator, chat_request
+from proxy.translate import chat, quirks, responses
+from proxy.translate.chat_answer import ChatTranslator
 from proxy.translate.conversation import Conversation
-from proxy.translate.responses import ResponsesTranslator, responses_request
+from proxy.translate.history import TurnWriter
+from proxy.translate.rendering import render
+from proxy.translate.responses_answer import ResponsesTranslator
 from proxy.translate.writer import Translator
+from proxy.wire.splice import Buffer
 
 ESTIMATED = "token-count-estimated"
 _BYTES_PER_TOKEN = 4
@@ -21,55 +24,57 @@ _TOKENS_PER_FILE = 1600
 
 class Format(NamedTuple):
     path: str
-    encode: Callable[[Conversation], Json]
+    request: Callable[[Conversation], Json]
+    turn: TurnWriter
+    function: Callable[[Json], Json]
     translator: type[Translator]
 
 
 FORMATS = {
-    "openai-chat": Format("/chat/completions", chat_request, ChatTranslator),
-    "openai-responses": Format("/responses", responses_request, ResponsesTranslator),
+    "openai-chat": Format("/chat/completions", chat.chat_request, chat.chat_turn, chat.chat_function, ChatTranslator),
+    "openai-responses": Format(
+        "/responses",
+        responses.responses_request,
+        responses.responses_turn,
+        responses.responses_function,
+        ResponsesTranslator,
+    ),
 }
 
 
-@dataclass(slots=True)
-class Translation:
-    """What is needed to read the answer to a translated request."""
+class Translation(NamedTuple):
+    body: list[Buffer]
+    reasons: list[str]
+    translator: Translator  # for the answer
+    file_sizes: list[int]
 
-    format: Format
-    provider: str
-    model: str
-    long_names: dict[str, str]
-    dropped: list[str]
-
-    def translator(self, limit: int) -> Translator:
-        return self.format.translator(self.provider, self.model, self.long_names, limit)
+    def estimate_tokens(self) -> int:
+        """A rough count, with no tokenizer: four bytes a token, and a flat price for each image or document."""
+        text = sum(map(len, self.body)) - sum(self.file_sizes)
+        return text // _BYTES_PER_TOKEN + _TOKENS_PER_FILE * len(self.file_sizes)
 
 
-def translate_request(body: bytes, provider: str, settings: Provider) -> tuple[Translation, bytes]:
+def translate_request(draft: Draft, provider: str, settings: Provider, lessons: Lessons, limit: int) -> Translation:
+    """`limit` is the most that the answer's translator may hold back."""
+    if draft.envelope.continues_thread:
+        message = f'The provider "{provider}" keeps no threads. Send the whole conversation.'
+        raise ApiError(400, message, code="thread_unsupported_request")
     chosen = FORMATS[settings.format]
+    dialect = quirks.Dialect(settings.format, provider, settings.reasoning_field, quirks.quirks_of(lessons))
     try:
-        request = msgspec.json.decode(body)
-        if (request.get("thread") or {}).get("type") == "continue":
-            message = f'The provider "{provider}" keeps no threads. Send the whole conversation.'
-            raise ApiError(400, message, code="thread_unsupported_request")
-        conversation = Conversation(request, provider, settings)
-        translated = msgspec.json.encode(chosen.encode(conversation))
+        conversation = Conversation(draft, dialect, settings, chosen.turn, chosen.function)
+        body = render(chosen.request(conversation))
+        translator = chosen.translator(
+            provider,
+            draft.envelope.model,
+            conversation.long_names,
+            limit,
+            stops=conversation.unsent_stops,
+            wants_thinking=conversation.wants_thinking,
+            wants_no_answer=conversation.wants_no_answer,
+        )
     except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
         cause = f"a block or setting lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
         raise ApiError(400, f'The request cannot be translated for the provider "{provider}": {cause}.') from None
-    return Translation(
-        chosen, provider, request["model"], conversation.long_names, list(conversation.dropped)
-    ), translated
-
-
-def estimate_tokens(translated: bytes) -> int:
-    """A rough count, with no tokenizer: four bytes a token, and a flat price for each image or document."""
-    size = len(translated)
-    stack: list[Any] = [msgspec.json.decode(translated)]
-    while stack:
-        value = stack.pop()
-        if isinstance(value, dict | list):
-            stack += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str) and value.startswith("data:") and ";base64," in value[:100]:
-            size += _TOKENS_PER_FILE * _BYTES_PER_TOKEN - len(value)
-    return max(size // _BYTES_PER_TOKEN, 1)
+    reasons = [*(f"dropped-{what}" for what in conversation.dropped), *(f"healed-{cause}" for cause in lessons)]
+    return Translation(body, reasons, translator, conversation.history.file_sizes)

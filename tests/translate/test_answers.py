@@ -1,9 +1,9 @@
 import pytest
 
 from proxy import marks
-from proxy.translate.chat import ChatTranslator
-from proxy.translate.responses import ResponsesTranslator
-from proxy.translate.writer import translate_error
+from proxy.translate.chat_answer import ChatTranslator
+from proxy.translate.failures import translate_error
+from proxy.translate.responses_answer import ResponsesTranslator
 from tests.support.blocks import dump, kinds, say, tool_use
 from tests.support.events import chat_stream, openai_stream, parse, read
 

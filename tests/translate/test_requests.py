@@ -7,7 +7,6 @@ from pydantic import TypeAdapter
 
 from proxy import marks
 from proxy.errors import ApiError
-from proxy.translate.formats import estimate_tokens
 from tests.support.blocks import (
     ask,
     browsed,
@@ -107,7 +106,7 @@ def test_responses():
     ]
     assert out["input"][2]["encrypted_content"] == "e" and out["instructions"] == "Be brief." and not out["store"]
     assert out["reasoning"] == {"effort": "high", "summary": "auto"} and out["tools"][0]["strict"] is False
-    assert made.reasons == ["dropped-stop-sequences"]
+    assert not made.reasons
     assert validated(ResponseCreateParamsStreaming, out) == out
 
 
@@ -138,9 +137,11 @@ def test_an_untranslatable_request_is_a_400(fields):
     assert refused.value.status == 400
 
 
-def test_the_estimate_does_not_count_base64():
+async def test_the_estimate_does_not_count_base64(serve, upstream):
     image = IMAGE | {"source": IMAGE["source"] | {"data": "A" * 400_000}}
-    assert 2600 < estimate_tokens(plan(ask(human("word " * 800, image), model="chat/gpt"), TABLE)[1]) < 2800
+    proxy = await serve(upstream, config='providers.chat = {format = "openai-chat", base_url = "${UP}"}')
+    counted = await proxy.post(ask(human("word " * 800, image), model="chat/gpt"), "/v1/messages/count_tokens")
+    assert 2600 < counted.json["input_tokens"] < 2800 and not upstream.seen
 
 
 def test_signatures_of_the_first_format_stay_readable():

@@ -1,0 +1,160 @@
+"""One turn of a conversation, reduced to what the OpenAI-style formats can carry."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from proxy import marks
+from proxy.outline.model import Block
+from proxy.stream.message import Json
+from proxy.translate import quirks as q
+from proxy.wire.splice import encode
+
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
+_NINE_CHARACTERS = re.compile(r"[a-zA-Z0-9]{9}")
+_ID_ALPHABET = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+_LONGEST_NAME = 64
+_LONGEST_ID = 40
+
+
+class Image(NamedTuple):
+    url: str
+
+
+class Document(NamedTuple):
+    filename: str
+    url: str  # a `data:` URL unless the client gave a link
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+class Output(NamedTuple):
+    id: str
+    text: str
+
+
+class Thought(NamedTuple):
+    text: str
+    reasoning: marks.Reasoning
+
+
+Part = str | Image | Document | Call | Output | Thought
+
+
+def shorten(text: str, longest: int) -> str:
+    """Legal and short enough, and distinct for distinct input."""
+    if 0 < len(text) <= longest and not _ILLEGAL.search(text):
+        return text
+    return f"{_ILLEGAL.sub('_', text)[: longest - 11]}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+
+
+def function_name(name: str, long_names: dict[str, str]) -> str:
+    """`long_names` gathers those that were changed, by their short forms."""
+    short = shorten(name, _LONGEST_NAME)
+    if short != name:
+        long_names[short] = name
+    return short
+
+
+class Turn:
+    """Neighbours of one role are one turn, as in the Messages API."""
+
+    __slots__ = ("carried", "dialect", "dropped", "long_names", "parts", "role", "summary", "waiting")
+
+    def __init__(self, role: str, dialect: q.Dialect, carried: bool) -> None:
+        self.role = "user" if role == "system" and q.NOTES_AS_USER in dialect.quirks else role
+        self.dialect = dialect
+        self.carried = carried  # the one fact that a format passes from each turn to the next
+        self.parts: list[Part] = []
+        self.summary = ""  # of a compaction, which stands for everything before it
+        self.waiting: set[str] = set()  # calls that have no result yet
+        self.long_names: dict[str, str] = {}
+        self.dropped: dict[str, None] = {}
+
+    def drop(self, what: str) -> None:
+        self.dropped[what] = None
+
+    def add(self, content: Any, facts: Iterable[Block]) -> None:
+        for block, fact in zip(_blocks(content), facts, strict=False):
+            if block["type"] in ("thinking", "redacted_thinking"):
+                self.parts += self._thought(block, fact.seal)
+            elif block["type"] != "compaction":
+                self.parts += self._parts(block)
+            elif block.get("content") and isinstance(block["content"], str):
+                self.summary = block["content"]
+                self.parts, self.waiting, self.dropped = [], set(), {}
+
+    def _inside(self, content: Any) -> Iterator[Part]:
+        for block in _blocks(content):
+            yield from self._parts(block)
+
+    def _parts(self, block: Json) -> Iterator[Part]:
+        kind = block["type"]
+        if kind == "text":
+            if block["text"]:
+                yield str(block["text"])
+        elif kind == "tool_use":
+            self.waiting.add(block["id"])
+            arguments = encode(block.get("input", {})).decode()
+            yield Call(self._call_id(block["id"]), function_name(block["name"], self.long_names), arguments)
+        elif kind == "tool_result":
+            yield from self._result(block)
+        elif kind in ("image", "document"):
+            yield from self._media(kind, block)
+        elif kind == "search_result":
+            yield f"{block.get('title', '')} ({block.get('source', '')})"
+            yield from self._inside(block.get("content"))
+        else:
+            self.drop("server-tool-history" if kind.endswith(("_tool_use", "_tool_result")) else "block")
+
+    def _thought(self, block: Json, seal: int) -> Iterator[Thought]:
+        reasoning, dialect = marks.read_signature(block.get("signature")), self.dialect
+        if reasoning is None or reasoning.provider != dialect.provider:
+            self.drop("thinking")
+        elif dialect.reasoning_field != "none" and f"{q.UNREADABLE}{seal}" not in dialect.quirks:
+            yield Thought(block.get("thinking") or "", reasoning)
+        else:
+            self.drop("thinking")
+            if reasoning.labels_next:  # which is not reasoning, and so still returns
+                reasoning.payload = None
+                yield Thought("", reasoning)
+
+    def _call_id(self, call_id: str) -> str:
+        if q.NINE_CHARACTER_IDS not in self.dialect.quirks or _NINE_CHARACTERS.fullmatch(call_id):
+            return shorten(call_id, _LONGEST_ID)
+        return "".join(_ID_ALPHABET[byte % 62] for byte in hashlib.sha256(call_id.encode()).digest()[:9])
+
+    def _result(self, block: Json) -> Iterator[Part]:
+        """A function's output is text alone, so its images and documents follow it as user content."""
+        parts = list(self._inside(block.get("content")))
+        text = "\n\n".join(part for part in parts if isinstance(part, str))
+        text = f"Error: {text}" if block.get("is_error") else text
+        if block["tool_use_id"] in self.waiting:
+            self.waiting.remove(block["tool_use_id"])
+            yield Output(self._call_id(block["tool_use_id"]), text or "(no text output)")
+        else:
+            yield f"Further output of a tool call:\n{text}"
+        yield from (part for part in parts if not isinstance(part, str))
+
+    def _media(self, kind: str, block: Json) -> Iterator[Part]:
+        source = block["source"]
+        if source["type"] in ("text", "content"):
+            yield from self._inside(source.get("data") or source.get("content"))
+        elif source["type"] not in ("base64", "url"):
+            self.drop("file")
+            yield f"[An uploaded {kind} that this model cannot read.]"
+        elif (q.NO_IMAGES if kind == "image" else q.NO_FILES) in self.dialect.quirks:
+            self.drop(kind)
+            yield f"[An attached {kind} that this model cannot read.]"
+        else:
+            url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
+            yield Image(url) if kind == "image" else Document(block.get("title") or "document.pdf", url)
+
+
+def _blocks(content: Any) -> Iterable[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
