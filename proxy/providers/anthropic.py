@@ -1,15 +1,27 @@
 """The Messages API itself, at Anthropic or at a gateway."""
 
+import re
+
 from proxy.config import schema
+from proxy.outline.draft import Draft
 from proxy.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.providers.capabilities import FIRST_PARTY, GATEWAY
+from proxy.translate.formats import ESTIMATED, estimate_tokens
 from proxy.wire.headers import Caller
+
+_FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
+
+
+def estimated_count(draft: Draft) -> bytes:
+    """An answer to `count_tokens`. The estimate knows an image or a document by its data URL."""
+    body = _FILE_DATA.sub(b'"data":"data:;base64,"', b"".join(draft.render()))
+    return b'{"input_tokens":%d}' % estimate_tokens(body)
 
 
 class Anthropic(Provider):
     key_style = "x-api-key"
     relays_paths = True
-    models_path = "/v1/models?limit=1000"
+    models_path: str | None = "/v1/models?limit=1000"
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
         super().__init__(name, settings, is_default=is_default)
@@ -19,6 +31,12 @@ class Anthropic(Provider):
         self.tool_search = settings.tool_search or usual_search
 
     def encode(self, order: Order) -> Outbound:
+        if order.counts_tokens and not self.capabilities.count_tokens:
+            return Outbound(COUNT_TOKENS, [], reasons=(ESTIMATED,), answer=estimated_count(order.draft))
+        return self.wrap(order)
+
+    def wrap(self, order: Order) -> Outbound:
+        """The request in this destination's envelope."""
         draft, path = order.draft, (COUNT_TOKENS if order.counts_tokens else MESSAGES) + order.query
         if order.original is not None and not draft.is_changed:
             return Outbound(path, [order.original], draft.betas)

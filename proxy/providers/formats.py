@@ -1,13 +1,28 @@
 """The table of provider formats."""
 
+from collections.abc import Callable
+
+from proxy.config import schema
+from proxy.config.clouds import endpoint_of
 from proxy.providers.anthropic import Anthropic
 from proxy.providers.base import Provider
+from proxy.providers.bedrock import Bedrock
+from proxy.providers.cloud import Cloud
 from proxy.providers.openai import OpenAI
+from proxy.providers.vertex import Vertex
 from proxy.repairs import healing
 
-FORMATS: dict[str, type[Provider]] = {
-    "anthropic": Anthropic,
+
+def _messages_api(name: str, settings: schema.Provider, *, is_default: bool) -> Provider:
+    is_cloud = endpoint_of(settings) is not None or settings.auth in schema.CLOUD_AUTHS
+    return (Cloud if is_cloud else Anthropic)(name, settings, is_default=is_default)
+
+
+FORMATS: dict[str, Callable[..., Provider]] = {
+    "anthropic": _messages_api,
     "openai-chat": OpenAI,
     "openai-responses": OpenAI,
+    "bedrock": Bedrock,
+    "vertex": Vertex,
 }
-HEAL_CAUSES = (*dict.fromkeys(heal.cause for kind in FORMATS.values() for heal in kind.heals), healing.INJECTION)
+HEAL_CAUSES = (*dict.fromkeys(heal.cause for heal in (*Cloud.heals, *OpenAI.heals)), healing.INJECTION)

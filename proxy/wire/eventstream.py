@@ -1,7 +1,7 @@
 """AWS's binary event stream. Numbers are big-endian, and a read may end anywhere.
 
-    frame:  length (4) | headers' length (4) | CRC32 of those (4) | headers | payload | CRC32 of all before (4)
-    header: name's length (1) | name | type (1) | value
+frame:  length (4) | headers' length (4) | CRC32 of those (4) | headers | payload | CRC32 of all before (4)
+header: name's length (1) | name | type (1) | value
 """
 
 import struct
