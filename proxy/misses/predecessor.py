@@ -27,18 +27,21 @@ def _has_same_head(old: Layout, new: Layout) -> bool:
 
 
 def _continued(candidates: dict[int, Layout], new: Layout) -> int | None:
-    """The latest whose messages it shares, unless it carries on a longer, later one with an edit.
+    """The latest whose messages it shares, unless it carries on a later one in spite of an edit.
 
     Every turn from before an edited message is shared, and is not what the client meant to continue.
     """
     shared = next((at for at, old in candidates.items() if compare.changed_message(old, new) is None), None)
-    length = 0 if shared is None else len(candidates[shared].messages)
-    answered = {piece.digest for piece in new.messages[: _last_reply(new)]}
+    start = 0 if shared is None else len(candidates[shared].cached_messages)
+    answered = {piece.digest for piece in new.messages[start : _last_reply(new)]}
     for at, old in candidates.items():
         if at == shared:
             break
-        prompts = [piece for piece in old.cached_messages if piece.flags & pieces.USER]
-        if len(old.messages) > length and prompts and prompts[-1].digest in answered:
+        ending = [piece for piece in old.cached_messages if piece.flags & pieces.ROLE][-2:]
+        # A result has an id of its own. The same prompt may be put in many runs, so it needs the reply before it.
+        if ending and (shared is not None or ending[-1].flags & pieces.RESULT):
+            ending = ending[-1:]
+        if ending and all(piece.digest in answered for piece in ending):
             return at
     return shared
 
