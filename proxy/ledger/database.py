@@ -54,9 +54,9 @@ class Database(ABC):
     def verify(self) -> None:  # noqa: B027
         """Look for damage, as far as that is quick."""
 
+    @abstractmethod
     def is_current(self) -> bool:
         """False if this connection no longer leads to the store that its location names."""
-        return True
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -70,7 +70,7 @@ class Database(ABC):
             raise
 
     def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "") -> None:
-        """`into` is a table with its columns. With a `conflict` clause, no two rows may have the same key."""
+        """`into` is a table, with its columns unless all are given. With `conflict`, the rows' keys must differ."""
         start = 0
         for size in _ROWS_IN_A_STATEMENT:
             while len(rows) - start >= size:

@@ -66,6 +66,9 @@ class Postgres(Database):
     def prepare(self) -> None:
         """The server needs nothing."""
 
+    def is_current(self) -> bool:
+        return not self._connection.closed
+
     def _run(self, sql: str, parameters: Sequence[Any]) -> psycopg.Cursor[Any]:
         try:
             # Never prepared: the best plan depends on the values, and a pooler may not keep statements.

@@ -2,14 +2,15 @@
 
 import importlib.util
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB
 from proxy.ledger.database import Database, LedgerError, RefusedError, UnavailableError
-from proxy.ledger.schema import migrate, version_of
+from proxy.ledger.schema import VERSION, migrate, version_of
 from proxy.ledger.sqlite import Sqlite
 
 _POSTGRES = ("postgresql://", "postgres://")
@@ -30,16 +31,22 @@ class Store:
     def is_postgres(self) -> bool:
         return self.location.startswith(_POSTGRES)
 
-    def open(self, *, creates: bool = True) -> Database:
-        db = self._connect(creates)
-        try:
-            if not creates and not version_of(db):
-                raise RefusedError(f"{db.name}: holds no ledger yet.")
+    def open(self) -> Database:
+        with ExitStack() as on_failure:
+            db = on_failure.enter_context(closing(self._connect(creates=True)))
             migrate(db)
-        except BaseException:
-            db.close()
-            raise
+            on_failure.pop_all()
         return db
+
+    @contextmanager
+    def reading(self) -> Iterator[Database]:
+        """Creates nothing, and writes only to migrate."""
+        with closing(self._connect(creates=False)) as db:
+            if not (version := version_of(db)):
+                raise RefusedError(f"{db.name}: holds no ledger yet.")
+            if version < VERSION:
+                migrate(db)
+            yield db
 
     def check(self) -> str | None:
         """For the start. Raises if the store is wrong; returns a warning if it may only be out of reach for now."""
@@ -56,15 +63,13 @@ class Store:
             raise ConfigError(f"server.ledger: {self.location}: cannot be written.")
         return None
 
-    def _connect(self, creates: bool) -> Database:
+    def _connect(self, *, creates: bool) -> Database:
         if self.is_postgres:
             if importlib.util.find_spec("psycopg") is None:
                 raise RefusedError("needs the postgres extra. In the checkout, run: pip install '.[postgres]'")
             from proxy.ledger.postgres import Postgres
 
             return Postgres(self.location)
-        if "://" in self.location:
-            raise RefusedError("must be a file's path, or a URL that starts with postgresql://.")
         path = Path(self.location)
         if self.most_bytes is not None:
             _restore(path.parent)

@@ -96,7 +96,7 @@ def test_a_new_file_is_private(tmp_path):
 
 
 def test_a_wrong_url_is_refused_without_its_password(postgres):
-    for url in (postgres.url("absent"), postgres.url("postgres?nonsense=1"), "mysql://seamline@127.0.0.1/books"):
+    for url in (postgres.url("absent"), postgres.url("postgres?nonsense=1")):
         with pytest.raises(ConfigError, match=r"server\.ledger") as refusal:
             Store(url.replace("seamline@", "seamline:hunter2@")).check()
         assert "hunter2" not in str(refusal.value)

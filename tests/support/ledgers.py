@@ -9,11 +9,15 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from proxy.ledger.rows import Charge, Row
 from proxy.ledger.store import Store
+from proxy.ledger.units import micros, new_id
 from tests.support.proxies import program
 
 
@@ -89,3 +93,29 @@ def location(request, tmp_path):
 def db(location):
     with contextlib.closing(Store(location).open()) as db:
         yield db
+
+
+class Witness:
+    def __init__(self):
+        self.rows, self.troubles, self.faults, self.drops = [], [], [], 0
+
+    def written(self, rows):
+        self.rows += rows
+
+    def dropped(self, count):
+        self.drops += count
+
+    def trouble(self, problem):
+        self.troubles.append(problem)
+
+    def fault(self, stage, error):
+        self.faults.append(error)
+
+
+def row(when=None, *, cost=1_000_000, model="claude-sonnet-4-6", **fields):
+    """A request of 10 tokens in and 20 out. `when` is a time in UTC, such as `2026-03-01 12:00`."""
+    seconds = datetime.fromisoformat(f"{when}Z").timestamp() if when else time.time()
+    request_id = new_id(seconds)
+    charge = Charge("first", model, "executor", 10, 20, cost=cost, is_own=fields.get("is_own", False))
+    usual = {"provider": "first", "model": model, "charges": [charge], "entry": b'{"id":"%b"}' % request_id.encode()}
+    return Row(micros(seconds), request_id, **usual | fields)
