@@ -1,6 +1,6 @@
 """The ledger's tables, and the steps that bring an older ledger up to date. docs/formats.md has the promise."""
 
-from proxy.ledger import reservations
+from proxy.ledger import reservations, threads
 from proxy.ledger.database import Database, RefusedError
 
 AMOUNTS = ("requests", "errors", "misses", "input", "output", "cache_read", "cache_write", "cost", "lost")
@@ -27,9 +27,7 @@ _FIRST = (
     "CREATE TABLE writers (writer TEXT PRIMARY KEY, batch BIGINT NOT NULL, at BIGINT NOT NULL) WITHOUT ROWID",
 )
 # A released step is never edited. A change is a new step.
-_STEPS: tuple[tuple[str, ...], ...] = (
-    (*_FIRST, *reservations.TABLES),  # add your TABLES here
-)
+_STEPS: tuple[tuple[str, ...], ...] = ((*_FIRST, *reservations.TABLES, *threads.TABLES),)
 VERSION = len(_STEPS)
 _MARK = "seamline_ledger"
 

@@ -15,6 +15,7 @@ from proxy.ledger.ledger import Ledger
 from proxy.ledger.prices import Prices, built_in
 from proxy.ledger.rows import Row, clean
 from proxy.ledger.store import Store
+from proxy.ledger.threads import Threads
 from proxy.ledger.units import dollars, micros
 from proxy.ledger.writing import extended
 from proxy.observe.captures import Captures, check_folder
@@ -68,6 +69,7 @@ class Recorder:
         self.metrics, self.log = metrics, log
         self._environ = environ
         self.ledger = Ledger(Store.at(config.server.ledger, folder), self, config.server.ledger_days)
+        self.ledger.hooks.append(Threads())
         self._is_shared = config.server.workers > 1 or self.ledger.store.is_postgres
         # A scrape can flush only its own worker's batch, so with several the batches are shorter.
         self._batch_seconds = 0.02 if config.server.workers > 1 else 0.2
