@@ -19,7 +19,7 @@ Edit = Callable[[tomlkit.TOMLDocument, Config], str]
 """Given the file, parsed and loaded, gives its new text."""
 
 
-def edit_config(source: Source, edit: Edit, check: Callable[[Config], None]) -> None:
+def edit_config(source: Source, edit: Edit, check: Callable[[Config], None] = lambda _: None) -> Config:
     """Apply `edit` to the file as it is on disk, and save the result if it loads and passes `check`. This blocks."""
     if source.path is None:
         raise ApiError(409, "There is no config file to write to. Start Seamline with --config.")
@@ -37,12 +37,14 @@ def edit_config(source: Source, edit: Edit, check: Callable[[Config], None]) -> 
             document = tomlkit.parse(text.replace("\r\n", "\n"))
             edited = edit(document, current).replace("\n", "\r\n" if "\r\n" in text else "\n")
             try:
-                check(source.load(edited))
+                config = source.load(edited)
+                check(config)
             except ConfigError as error:
                 raise ApiError(400, str(error).removeprefix(f"{source.path}: ")) from None
             _replace(path, edited.encode(), stat.S_IMODE(mode))
     except OSError as error:
         raise ApiError(409, f"The config file cannot be written: {error.strerror}.") from None
+    return config
 
 
 @contextlib.contextmanager

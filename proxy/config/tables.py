@@ -37,7 +37,11 @@ def read_fields(body: Mapping[str, Any], section: type[msgspec.Struct], ignored:
 def writable(value: Any, section: type[msgspec.Struct], name: str, label: str) -> Any:
     """The value as the type of that key, if it means the same once it is in the file."""
     checked = check_value(value, section, name, label, strict=True)
-    if b"${" in msgspec.json.encode(checked):
+    try:
+        text = msgspec.json.encode(checked)
+    except UnicodeEncodeError:
+        raise ConfigError(f"{label}: is not UTF-8 text. Check the terminal's locale.") from None
+    if b"${" in text:
         raise ConfigError(f"{label}: a written value may not contain ${{, which would read the environment.")
     return checked
 

@@ -1,0 +1,59 @@
+"""What processes hold of a budget, in both kinds of store."""
+
+from datetime import datetime
+
+import pytest
+
+from proxy.ledger.periods import period_at
+from proxy.ledger.reservations import LAPSE_SECONDS, Ask, Claim, Scope, reconcile, release
+from tests.support.ledgers import db, location  # noqa: F401
+
+KEY, SESSION = Scope("ana", 20_000), Scope("ana", 0, "s")
+
+
+def ask(db, holder, *amounts, now=100.0, scopes=(KEY,), reserved=0):  # noqa: F811
+    claims = {scope: Claim(1000, reserved, 0, 2) for scope in scopes}
+    with db.transaction():
+        return reconcile(db, holder, claims, [Ask(scopes, amount) for amount in amounts], now), claims[scopes[0]]
+
+
+def test_any_room_admits_a_request_of_any_size_and_then_no_other(db):  # noqa: F811
+    assert ask(db, "a", 999, 5000, 1)[0] == [True, True, False]
+    assert ask(db, "b", 1)[0] == [False]
+
+
+def test_a_spare_is_held_from_others_but_is_not_reserved(db):  # noqa: F811
+    assert ask(db, "a")[1].spare == 250
+    granted, claim = ask(db, "b", 750, 1)
+    assert (granted, claim.unreserved, claim.spare) == ([True, False], 250, 0)
+
+
+def test_a_request_takes_from_all_its_budgets_or_from_none(db):  # noqa: F811
+    ask(db, "a", 1000, scopes=(SESSION,))
+    granted, claim = ask(db, "b", 10, scopes=(KEY, SESSION))
+    assert (granted, claim.reserved) == ([False], 0)
+
+
+def test_a_hold_lasts_while_it_is_renewed_and_no_longer(db):  # noqa: F811
+    ask(db, "a", reserved=1000)
+    ask(db, "a", reserved=1000, now=105)
+    assert ask(db, "b", 1, now=104 + LAPSE_SECONDS)[0] == [False]
+    assert ask(db, "b", 1000, now=106 + LAPSE_SECONDS)[0] == [True]
+    release(db, "b")
+    assert db.query("SELECT * FROM reservations") == []
+
+
+@pytest.mark.parametrize(
+    ("moment", "length", "first", "end"),
+    [
+        ("2028-02-29T23:59:59Z", "month", "2028-02-01", "2028-03-01"),
+        ("2026-12-01T00:00:00Z", "month", "2026-12-01", "2027-01-01"),
+        ("2027-01-03T23:59:59Z", "week", "2026-12-28", "2027-01-04"),
+        ("2027-01-04T00:00:00Z", "week", "2027-01-04", "2027-01-11"),
+        ("2027-01-04T01:00:00+09:00", "day", "2027-01-03", "2027-01-04"),
+    ],
+)
+def test_periods_follow_the_calendar_in_utc(moment, length, first, end):
+    period = period_at(datetime.fromisoformat(moment).timestamp(), length)
+    assert period.first_day * 86400 == datetime.fromisoformat(f"{first}T00:00Z").timestamp()
+    assert period.end == datetime.fromisoformat(f"{end}T00:00Z")
