@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from proxy.simulator.cache import count_tokens
+from proxy.simulator.hosts import check_host, finish_call, gives_phases
 from proxy.simulator.messages import event
 from proxy.simulator.script import Reply, pieces, write_reply
 from proxy.simulator.seals import encrypt
@@ -42,6 +43,8 @@ class _Reading:
         )
         for name in request:
             need(name in known, f"Unknown parameter: '{name}'.")
+        for name, least in ("max_completion_tokens", 1), ("max_output_tokens", 16):
+            need(request.get(name, least) >= least, f"Invalid '{name}': integer below minimum value.")
         for function in functions:
             self._check_name(function["name"])
         self._model = request["model"]
@@ -89,6 +92,7 @@ class _Reading:
 
 
 def chat(request: Json, account: str) -> Answer:
+    check_host(request, account)
     reading = _Reading(request, _CHAT, [tool["function"] for tool in request.get("tools", ())])
     need(len(request.get("stop") or ()) <= 4, "Invalid 'stop': array too long. Expected at most 4.")
     for message in request["messages"]:
@@ -105,6 +109,7 @@ def chat(request: Json, account: str) -> Answer:
         if block["type"] == "tool_use":
             function = {"name": block["name"], "arguments": json.dumps(block["input"])}
             call = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            call = finish_call(call, request["model"], account)
             said["tool_calls"] = [call]
             deltas.append({"tool_calls": [{**call, "index": 0, "function": function | {"arguments": ""}}]})
             deltas += [
@@ -132,6 +137,7 @@ def chat(request: Json, account: str) -> Answer:
 
 
 def responses(request: Json, account: str) -> Answer:
+    check_host(request, account)
     reading = _Reading(request, _RESPONSES, request.get("tools", []))
     items: list[Json] = (
         [{"role": "user", "content": request["input"]}] if isinstance(request["input"], str) else request["input"]
@@ -158,6 +164,8 @@ def responses(request: Json, account: str) -> Answer:
             reading.say(item["role"], item["content"])
     reply = reading.reply(account)
     output = list(filter(None, (_item(block, account) for block in reply.content)))
+    if output[-1]["type"] == "message" and gives_phases(request["model"]):
+        output[-1]["phase"] = "final_answer"
     read, written = count_tokens(json.dumps(request)), count_tokens(json.dumps(output))
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     response = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "created_at": 0, "model": request["model"]}

@@ -1,15 +1,18 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from proxy import marks
 from proxy.translate.chat_answer import ChatTranslator
 from proxy.translate.failures import translate_error
 from proxy.translate.responses_answer import ResponsesTranslator
+from proxy.wire.sse import encode_event
 from tests.support.blocks import dump, kinds, say, tool_use
 from tests.support.events import chat_stream, openai_stream, parse, read
 
 
-def new(kind):
-    return kind("provider", "gpt", {"short": "long"}, 1 << 20)
+def new(kind, **options):
+    return kind("provider", "gpt", {"short": "long"}, 1 << 20, **options)
 
 
 def translate(kind, events):
@@ -124,3 +127,114 @@ def test_responses_endings():
 def test_errors_keep_their_status(status, body, words):
     error = translate_error(status, body)
     assert (error.status, error.message) == (status, words)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575).",
+        "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",
+        "Please reduce the length of the messages or completion.",
+        "the request exceeds the available context size",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "Your request exceeded model token limit: 262144 (requested: 291351)",
+        "invalid params, context window exceeds limit",
+        "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
+        "Input is too long for requested model.",
+        "prompt token count of 130000 exceeds the limit of 128000",
+    ],
+)
+def test_every_hosts_overflow_is_a_400_that_makes_clients_compact(words):
+    plain = {"error": {"message": words}}
+    wrapped = {"error": {"message": "Provider returned error", "metadata": {"raw": dump(plain).decode()}}}
+    for status, body in (400, plain), (413, [plain]), (500, wrapped), (None, wrapped):
+        error = translate_error(status, dump(body))
+        assert error.status == 400 and error.message.startswith("prompt is too long") and words in error.message
+    assert translate_error(429, dump(plain)).message == words
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("invalid_prompt", "invalid_request_error"),
+        ("image_too_large", "invalid_request_error"),
+        ("bio_policy", "invalid_request_error"),
+        ("rate_limit_exceeded", "rate_limit_error"),
+        ("server_error", "api_error"),
+    ],
+)
+def test_a_failed_response_is_retryable_unless_the_request_is_at_fault(code, kind):
+    response = {"model": "gpt-1", "error": {"code": code, "message": "No."}, "usage": {"input_tokens": 7}}
+    translator = new(ResponsesTranslator)
+    (event,) = parse(translator.feed(*openai_stream({"type": "response.failed", "response": response})))
+    assert event["error"] == {"type": kind, "message": "No."}
+    assert (translator.model, translator.usage["input_tokens"]) == ("gpt-1", 7)
+
+
+@pytest.mark.parametrize("reason", ["error", "abort", "insufficient_system_resource", "x: MALFORMED_FUNCTION_CALL"])
+def test_a_failed_finish_is_an_error_and_keeps_the_usage_that_follows(reason):
+    *events, done = chat_stream({"content": "Half"}, call(0, "{}", "a", "A"), finish=reason)
+    translator = new(ChatTranslator)
+    out = translator.feed(b"".join([*events, *openai_stream({"usage": {"prompt_tokens": 7}}), done]))
+    *before, last = parse(out)
+    assert kinds(before) == ["message_start", "content_block_start", "content_block_delta"]
+    assert last["error"]["type"] in ("api_error", "overloaded_error") and translator.usage["input_tokens"] == 7
+
+
+def test_an_unknown_finish_is_no_failure():
+    assert chat({"content": "a"}, finish="eos")["stop_reason"] == "end_turn"
+
+
+@given(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=4), st.lists(st.text("abcd", max_size=4)))
+def test_text_ends_before_the_first_stop_sequence_however_it_is_cut(stops, pieces):
+    text = "".join(pieces)
+    start, _, found = min(((text.find(s), len(s), s) for s in stops if s in text), default=(None, 0, None))
+    translator = new(ChatTranslator, stops=stops)
+    events = chat_stream(*({"content": piece} for piece in pieces), call(0, "{}", "a", "A"))
+    answer = read(b"".join(map(translator.feed, events)))
+    expected = [say(text[:start])] * bool(text[:start]) + [tool_use("a", "A")] * (found is None)
+    assert (answer["content"], answer["stop_sequence"]) == (expected, found)
+
+
+DELTAS = [{"content": "a"}, {"content": "%é\n", "reasoning_content": None}, {"reasoning_content": "r"}, {"content": ""}]
+DELTAS += [{"reasoning": "s"}, {"content": "b", "reasoning_content": "t"}, call(0, "{}", "a", "A"), {"refusal": "no"}]
+
+
+@given(st.lists(st.sampled_from(DELTAS), max_size=8))
+def test_the_shortcut_for_plain_deltas_changes_nothing(deltas):
+    quick, slow = new(ChatTranslator), new(ChatTranslator)
+    slow.continuation = lambda payload: None
+    outs = [b"".join(map(translator.feed, chat_stream(*deltas))) for translator in (quick, slow)]
+    assert parse(outs[0])[1:] == parse(outs[1])[1:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "event"),
+    [
+        (ChatTranslator, chat_stream({"content": "a"})[0]),
+        (ChatTranslator, chat_stream({"reasoning_content": "a"})[0]),
+        (ResponsesTranslator, encode_event("response.output_text.delta", delta="a")),
+    ],
+)
+def test_the_shortcut_is_taken_only_between_whole_events(kind, event):
+    translator = new(kind)
+    assert not translator.quick(event)
+    assert translator.feed(event).endswith(translator.quick(event) or b"not taken")
+    translator.feed(b"data: ")
+    assert not translator.quick(event)
+
+
+@pytest.mark.parametrize(
+    ("phase", "wants_thinking", "expected"),
+    [
+        ("commentary", False, ["thinking", "text"]),
+        ("final_answer", True, ["thinking", "text"]),
+        ("final_answer", False, ["text"]),
+        (None, True, ["text"]),
+    ],
+)
+def test_a_phase_rides_on_a_thinking_block(phase, wants_thinking, expected):
+    item = {"type": "message", "phase": phase, "content": [{"text": "a"}]}
+    content = read(new(ResponsesTranslator, wants_thinking=wants_thinking).feed_document({"output": [item]}))["content"]
+    assert kinds(content) == expected
+    assert [marks.read_signature(block["signature"]).phase for block in content[:-1]] == [phase] * (len(content) - 1)

@@ -148,3 +148,36 @@ def test_signatures_of_the_first_format_stay_readable():
     stored = "seamline.v1.eyJwcm92aWRlciI6ImNoYXQiLCJmaWVsZCI6InJlYXNvbmluZyJ9"
     assert marks.read_signature(stored) == marks.Reasoning("chat", "reasoning")
     assert marks.read_signature("seamline.v1.!") is marks.read_signature("seamline.v2.e30=") is None
+
+
+def chat_messages(*history, **fields):
+    made = sent(ask(*history, model="chat/gpt", **fields), TABLE)["messages"]
+    return [(message["role"], message["content"]) for message in made]
+
+
+def test_a_compaction_stands_for_all_before_it():
+    failed, summary = ({"type": "compaction", "content": content} for content in (None, "Short."))
+    history = human("Old", IMAGE), model(tool_use()), human(tool_result()), model("Older", summary, "Since.")
+    assert chat_messages(*history, human("Go"), model(failed, "a"), human("On"), system="Be brief.") == [
+        ("system", "Be brief."),
+        ("user", "A summary of the conversation so far:\n\nShort."),
+        ("assistant", "Since."),
+        ("user", "Go"),
+        ("assistant", "a"),
+        ("user", "On"),
+    ]
+
+
+def test_a_system_message_is_cleared_by_any_later_user_message():
+    old, new = (notice(words) | {"clear_at": "next_user_message"} for words in ("Old", "New"))
+    shown = chat_messages(human("Go"), old, model(tool_use()), human(tool_result()), new)
+    assert [content for role, content in shown if role == "system"] == ["New"]
+
+
+def test_once_a_provider_has_given_a_phase_every_message_has_one():
+    label = thought(marks.mint_signature(marks.Reasoning("responses", phase="commentary")), "")
+    history = [human("Go"), model("a"), human("On"), model(label, "b"), human("On"), model("c", tool_use())]
+    items = sent(ask(*history, human(tool_result()), model("d"), human("On"), model="responses/gpt"), TABLE)["input"]
+    phases = [item.get("phase") for item in items if item.get("role") == "assistant"]
+    assert phases == [None, "commentary", "commentary", "final_answer"]
+    assert not any(item["type"] == "reasoning" for item in items)
