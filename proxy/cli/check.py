@@ -2,7 +2,13 @@
 
 from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.config.checks import check_exposure
+from proxy.config.clouds import BEDROCK, endpoint_of
+from proxy.config.problems import ConfigError
+from proxy.config.schema import CLOUD_AUTHS, Config
 from proxy.providers.base import Provider
+from proxy.providers.credentials import credential_for
+from proxy.providers.identities import IDENTITIES, MissingCredentialError
+from proxy.providers.model_ids import geography
 from proxy.routing.table import RoutingTable
 
 
@@ -12,9 +18,11 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     source = source_of(file, upstream, first_party)
     config = source.load()
     check_exposure(config, config.server.host)
-    table = RoutingTable(config)
+    table, credentials = RoutingTable(config), _cloud_credentials(config)
     print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
     _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
+    if credentials:
+        _section("Cloud credentials", credentials)
     routes = {}
     for name, route in table.combos.items():
         if route.balanced:
@@ -35,20 +43,49 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
         _section("The proxy's Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
 
 
-def _describe(destination: Provider) -> str:
-    settings = destination.settings
-    kind = (
-        "first-party"
-        if destination.capabilities.is_strict
-        else "gateway"
-        if settings.format == "anthropic"
-        else settings.format
-    )
-    credential = (
-        "its own key" if settings.api_key else "the caller's key" if destination.uses_caller_credential else "no key"
-    )
-    advisor = "forwarded" if destination.capabilities.advisor else "withheld"
-    return f"{destination.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {destination.tool_search}"
+def _describe(provider: Provider) -> str:
+    settings = provider.settings
+    if endpoint := endpoint_of(settings):
+        kind = endpoint.title
+        if endpoint is BEDROCK:
+            kind += f" ({geography(settings.region or '')}. profiles)"
+    elif settings.format == "anthropic":
+        kind = "first-party" if provider.capabilities.is_strict else "gateway"
+    else:
+        kind = settings.format
+    if settings.auth in CLOUD_AUTHS:
+        credential = f"{IDENTITIES[settings.auth].title} credentials"
+    else:
+        credential = (
+            "its own key" if settings.api_key else "the caller's key" if provider.uses_caller_credential else "no key"
+        )
+    advisor = "forwarded" if provider.capabilities.advisor else "withheld"
+    return f"{provider.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {provider.tool_search}"
+
+
+def _cloud_credentials(config: Config) -> dict[str, str]:
+    """Only files and variables are read, since asking a cloud's library for a credential would send requests."""
+    found, problems = {}, []
+    for name, settings in config.providers.items():
+        if settings.auth not in CLOUD_AUTHS:
+            continue
+        credential = credential_for(settings.auth)
+        identity = credential.identity
+        try:
+            source = credential.find()
+        except MissingCredentialError as error:
+            problems.append(f"providers.{name}.auth: no {identity.title} credential: {error}.")
+            continue
+        found[name] = (
+            f"from {source}, not tried"
+            if source
+            else (
+                f"no {identity.title} credential was found, so only the machine's own identity can serve. {identity.advice}."
+            )
+        )
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return found
 
 
 def _listed(values: tuple[str, ...] | None) -> str:

@@ -1,6 +1,7 @@
 """A provider's settings that follow from others, and the mistakes that its cloud settings can hold."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -28,9 +29,7 @@ class Endpoint(NamedTuple):
 
 BEDROCK = Endpoint("Bedrock", _AWS_HOST % "bedrock-runtime", "aws", "bedrock")
 MANTLE = Endpoint("Bedrock Mantle", _AWS_HOST % "bedrock-mantle", "aws", "bedrock-mantle")
-PLATFORM = Endpoint(
-    "Claude Platform on AWS", _AWS_HOST % "aws-external-anthropic", "aws", "aws-external-anthropic"
-)
+PLATFORM = Endpoint("Claude Platform on AWS", _AWS_HOST % "aws-external-anthropic", "aws", "aws-external-anthropic")
 MANAGED = Endpoint("Claude on Google Cloud", r"claude\.googleapis\.com", "google")
 FOUNDRY = Endpoint("Foundry", r"[\w-]+\.services\.ai\.azure\.com", "azure")
 VERTEX = Endpoint("Vertex AI", r"(?:[\w-]+-)?aiplatform(?:\.\w+\.rep)?\.googleapis\.com", "google")
@@ -59,7 +58,7 @@ def complete_provider(path: str, provider: Provider, *, is_default: bool = True)
         if region and provider.region not in (None, region):
             raise ConfigError(f"{path}.region: differs from the region in base_url, {region}. Remove one of them.")
         takes_callers = is_default and provider.format == "anthropic"
-        has_key = provider.api_key or _credential_header(provider)
+        has_key = provider.api_key or names_credential(provider.headers)
         auth = provider.auth or (None if has_key or takes_callers else endpoint.auth)
         service = provider.aws_service or (endpoint.aws_service if auth == "aws" else None)
         provider = replace(provider, region=provider.region or region, auth=auth, aws_service=service)
@@ -143,5 +142,5 @@ def _check_headers(path: str, provider: Provider) -> None:
         raise ConfigError(f"{path}.headers.{used}: the provider's credential goes in this header. Keep one of them.")
 
 
-def _credential_header(provider: Provider) -> bool:
-    return any(name.lower() in _CREDENTIAL_HEADERS for name in provider.headers or ())
+def names_credential(headers: Mapping[str, str] | None) -> bool:
+    return any(name.lower() in _CREDENTIAL_HEADERS for name in headers or ())

@@ -1,56 +1,44 @@
 """Providers as the management API shows and changes them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 import tomlkit
-from tomlkit.items import InlineTable
 
-from proxy.config.problems import ConfigError, check_value, nearest
-from proxy.config.schema import Config, Provider
+from proxy.config.capabilities import Overrides
+from proxy.config.clouds import complete_provider, names_credential
+from proxy.config.problems import ConfigError
+from proxy.config.schema import CLOUD_AUTHS, Config, Provider
+from proxy.config.tables import camel, delete_table, read_fields, write_table
 from proxy.config.urls import parse_url
 from proxy.errors import ApiError
 
-# What was said about one destination is not true of another, and its key must not go there.
-_BOUND_TO_DESTINATION = ("api_key", "first_party", "forward_advisor_tool", "tool_search")
+_DESTINATION = ("base_url", "format", "region", "project")
+_SECRETS = ("api_key", "api_key_file", "headers")
+# What was said about one destination is not true of another, and its credentials must not go there.
+_BOUND_TO_DESTINATION = (*_SECRETS, "first_party", "forward_advisor_tool", "tool_search")
+_CLOUD_CREDENTIAL = ("auth", "aws_service")
 _READ_ONLY = ("name", "hasApiKey")
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(map(str.capitalize, rest))
-
-
-_KEYS = {_camel(name): name for name in Provider.__struct_fields__}
+_CAPABILITIES = {camel(name): name for name in Overrides.__struct_fields__}
 
 
 def show_provider(name: str, provider: Provider) -> dict[str, Any]:
-    values = msgspec.structs.asdict(provider) | {
-        "base_url": parse_url(provider.base_url).shown,
-        "api_key": None,
-        "headers": None,
-    }
-    settings = {_camel(key): value for key, value in values.items() if value is not None}
-    return {"name": name, **settings, "hasApiKey": provider.api_key is not None}
+    values = msgspec.to_builtins(provider) | {"base_url": parse_url(provider.base_url).shown}
+    settings = {camel(key): value for key, value in values.items() if value is not None and key not in _SECRETS}
+    if "capabilities" in settings:
+        settings["capabilities"] = {camel(key): value for key, value in settings["capabilities"].items()}
+    return {"name": name, **settings, "hasApiKey": provider.has_credential or bool(provider.headers)}
 
 
 def read_changes(body: Mapping[str, Any]) -> dict[str, Any]:
     """A request's fields under their config keys. `None` clears one."""
-    changes = {}
-    for field, value in body.items():
-        if field in _READ_ONLY:
-            continue
-        if field not in _KEYS:
-            raise ApiError(400, f"{field}: unknown field. {nearest(field, _KEYS)}")
-        if isinstance(value, str) and "${" in value:
-            raise ApiError(400, f"{field}: a written value may not contain ${{, which would read the environment.")
-        try:
-            changes[_KEYS[field]] = (
-                None if value is None else check_value(value, Provider, _KEYS[field], field, strict=True)
-            )
-        except ConfigError as error:
-            raise ApiError(400, str(error)) from None
+    if "apiKeyFile" in body:
+        raise ApiError(400, "apiKeyFile: cannot be written, since it would read any file. Set it in the config file.")
+    if isinstance(capabilities := body.get("capabilities"), dict):
+        named = {_CAPABILITIES.get(key, key): value for key, value in capabilities.items()}
+        body = {**body, "capabilities": named}
+    changes: dict[str, Any] = msgspec.to_builtins(read_fields(body, Provider, _READ_ONLY))
     return changes
 
 
@@ -60,28 +48,17 @@ def save_provider(
     """`PUT` if `replacing`, else `PATCH`."""
     old = config.providers.get(name)
     if old is None and not replacing:
-        raise ApiError(404, f'No provider is named "{name}".')
+        raise ApiError(404, f'No provider is named "{name[:100]}".')
+    table = document.get("providers", {}).get(name)
     values = dict(changes)
-    if replacing:
-        values = {key: None for key in Provider.__struct_fields__ if key not in _BOUND_TO_DESTINATION} | values
-    if values.get("base_url", "") is None:
-        raise ApiError(400, "baseUrl: a provider needs one.")
-    if old is not None and _moves(old, values):
-        if old.api_key and not values.get("api_key"):
-            raise ApiError(400, "apiKey: this moves the provider, and its key stays behind. Send the new one.")
-        values = dict.fromkeys(_BOUND_TO_DESTINATION) | values
+    if old is not None:
+        if table is None:  # it comes from a flag, or is built in
+            values = {"base_url": old.base_url} | values
+        values = _changes_to(old, table or (), values, replacing=replacing)
+    if table is not None and "forward_advisor_tool" in values:
+        table.pop("forwardAdvisorTool", None)
     _pin_default(document, config)
-    providers = document.get("providers", {})
-    if name in providers:
-        _write(providers[name], old, values)
-        return document.as_string()
-    table = tomlkit.inline_table()
-    _write(table, None, ({"base_url": old.base_url} if old else {}) | values)
-    if isinstance(providers, InlineTable):
-        providers[name] = table
-        return document.as_string()
-    # Added as text at the end: tomlkit would put the table right after a dotted key, where it swallows later keys.
-    return f"{document.as_string().rstrip()}\n\n{tomlkit.dumps({'providers': {name: table.unwrap()}})}".lstrip()
+    return write_table(document, "providers", name, values, lambda key: _is_same(old, key, values[key]))
 
 
 def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -> str:
@@ -95,16 +72,49 @@ def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -
     if users:
         raise ApiError(409, f'Provider "{name}" is used by {", ".join(users)}.')
     _pin_default(document, config)
-    del document["providers"][name]
-    return document.as_string()
+    return delete_table(document, "providers", name)
 
 
-def _moves(old: Provider, values: Mapping[str, Any]) -> bool:
+def _changes_to(
+    old: Provider, written: Collection[str], given: Mapping[str, Any], *, replacing: bool
+) -> dict[str, Any]:
+    """What was given, and `None` for each key that must go. `written` are the keys that the file has for it."""
+    bound = (*_BOUND_TO_DESTINATION, *(_CLOUD_CREDENTIAL if old.auth in CLOUD_AUTHS else ()))
+    cleared = [key for key in Provider.__struct_fields__ if replacing and key not in bound]
+    kept = {key: getattr(old, key) for key in _DESTINATION if key in written and not replacing}
+    if _destination(kept | dict(given)) != _destination(msgspec.structs.asdict(old)):
+        _check_new_credential(old, given)
+        cleared += [*bound, "capabilities"]
+    elif written and old.format != "anthropic":
+        # Written down, a URL that follows from the region would stay behind when that changes.
+        given = {key: value for key, value in given.items() if key != "base_url" or key in written}
+    # One credential takes the place of another.
+    if "api_key" in given or given.get("auth") in CLOUD_AUTHS:
+        cleared += ["api_key", "api_key_file"]
+    if old.auth in CLOUD_AUTHS and (given.get("api_key") or given.get("auth", old.auth) != old.auth):
+        cleared += _CLOUD_CREDENTIAL
+    return dict.fromkeys(cleared) | dict(given)
+
+
+def _destination(values: Mapping[str, Any]) -> tuple[object, ...]:
+    place = {key: values[key] for key in _DESTINATION if values.get(key) is not None}
     try:
-        url = parse_url(values.get("base_url", old.base_url))
-    except ValueError as error:
-        raise ApiError(400, f"baseUrl: {error}.") from None
-    return url != parse_url(old.base_url) or (values.get("format", old.format) or "anthropic") != old.format
+        provider = complete_provider("", Provider(**place))
+    except ConfigError as error:
+        key, _, problem = str(error).removeprefix(".").partition(":")
+        raise ApiError(400, f"{camel(key)}:{problem}") from None
+    return parse_url(provider.base_url), provider.format, provider.region, provider.project
+
+
+def _check_new_credential(old: Provider, given: Mapping[str, Any]) -> None:
+    if given.get("api_key") or given.get("auth") in CLOUD_AUTHS or names_credential(given.get("headers")):
+        return
+    if old.auth in CLOUD_AUTHS:
+        raise ApiError(400, "auth: this moves the provider, and its credentials stay behind. Send auth, or an apiKey.")
+    if old.api_key:
+        raise ApiError(400, "apiKey: this moves the provider, and its key stays behind. Send the new one.")
+    if old.headers and not given.get("headers"):
+        raise ApiError(400, "headers: this moves the provider, and they stay behind. Send the new ones, or an apiKey.")
 
 
 def _pin_default(document: tomlkit.TOMLDocument, config: Config) -> None:
@@ -113,16 +123,7 @@ def _pin_default(document: tomlkit.TOMLDocument, config: Config) -> None:
         document["default_provider"] = config.default_provider
 
 
-def _write(table: Any, old: Provider | None, values: Mapping[str, Any]) -> None:
-    if "forward_advisor_tool" in values:
-        table.pop("forwardAdvisorTool", None)
-    for key, value in values.items():
-        if value is None:
-            table.pop(key, None)
-        elif key not in table or old is None or not _is_same(key, getattr(old, key), value):
-            table[key] = value
-
-
-def _is_same(key: str, old: Any, new: Any) -> bool:
-    """An unchanged value is left as it is written, which may be a `${VAR}`."""
-    return bool(parse_url(old) == parse_url(new) if key == "base_url" else old == new)
+def _is_same(old: Provider | None, key: str, new: Any) -> bool:
+    if old is None:
+        return False
+    return bool(parse_url(old.base_url) == parse_url(new) if key == "base_url" else getattr(old, key) == new)

@@ -23,7 +23,7 @@ from proxy.wire.text import read_object
 # It stands for 2023-06-01. The later version only refuses more, and older models refuse it.
 _VERSION = b'"bedrock-2023-05-31"'
 _DELTA = b'{"type":"content_block_delta"'
-_EVENT_NAME = re.compile(r"[\w.-]+")
+_EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -33,33 +33,40 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-class _Frames(CloudDecoder):
+class Frames(CloudDecoder):
+    """One answer's frames, as the events that they hold."""
+
     reframes = True
 
     def __init__(self, provider: str, limit: int) -> None:
         self._provider, self._reader = provider, FrameReader(limit)
+        self._has_failed = False
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"application/vnd.amazon.eventstream")
 
     def feed(self, data: bytes) -> bytes:
-        events, reader = [], self._reader
-        for headers, payload in reader.feed(data):
-            if headers.get(":event-type") == "chunk":
-                try:
+        if self._has_failed:
+            return b""
+        events = []
+        try:
+            for headers, payload in self._reader.feed(data):
+                if headers.get(":event-type") == "chunk":
                     events.append(_event(_decode_chunk(payload).data))
-                except (ValueError, RecursionError):
-                    reader.damage = "a frame that holds no event"
-                    break
-            elif headers.get(":message-type") in ("exception", "error"):
-                name = headers.get(":exception-type") or headers.get(":error-code", "")
-                error = cloud_error(502, payload or headers.get(":error-message", "").encode(), name)
-                return b"".join(events) + sse.frame("error", error.body)
-        if reader.damage:
-            events.append(
-                sse.frame("error", ApiError(502, f'The provider "{self._provider}" sent {reader.damage}.').body)
-            )
+                elif headers.get(":message-type") in ("exception", "error"):
+                    name = headers.get(":exception-type") or headers.get(":error-code", "")
+                    words = payload or headers.get(":error-message", "").encode()
+                    return self._fail(events, cloud_error(502, words, name))
+            damage = self._reader.damage
+        except (ValueError, RecursionError):
+            damage = "a frame that holds no event"
+        if damage:
+            return self._fail(events, ApiError(502, f'The provider "{self._provider}" sent {damage}.'))
         return b"".join(events)
+
+    def _fail(self, events: list[bytes], error: ApiError) -> bytes:
+        self._has_failed = True
+        return b"".join(events) + sse.frame("error", error.body)
 
 
 def _event(data: bytes) -> bytes:
@@ -96,7 +103,7 @@ class Bedrock(Cloud):
             return Outbound(path, _counted_body(draft), (), "spliced", CountDecoder(order.draft))
         action = "invoke-with-response-stream" if draft.envelope.stream else "invoke"
         path = f"/model/{path_segment(order.model, ':')}/{action}"
-        return Outbound(path, draft.render(), (), "spliced", _Frames(self.name, order.limit))
+        return Outbound(path, draft.render(), (), "spliced", Frames(self.name, order.limit))
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
         return super().client_lines(caller, request) + b"accept: application/json\r\n"

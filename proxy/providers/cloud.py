@@ -76,12 +76,16 @@ class CountDecoder(CloudDecoder):
     def document(self, body: bytes) -> bytes:
         if found := re.search(rb'"input(_t|T)okens"\s*:\s*(\d+)', body):
             return body if found[1] == b"_t" else b'{"input_tokens":%b}' % found[2]
-        return estimated_count(self._draft)
+        return self._estimate()
 
     def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
         if status == 404 or (status in (400, 403) and _CANNOT_COUNT.search(body)):
-            return 200, estimated_count(self._draft)
+            return 200, self._estimate()
         return super().error(status, headers, body)
+
+    def _estimate(self) -> bytes:
+        self.estimated = True
+        return estimated_count(self._draft)
 
 
 class Cloud(Anthropic):

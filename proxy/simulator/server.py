@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import secrets
 import signal
 import socket
@@ -12,21 +13,13 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from proxy.simulator import messages, openai
+from proxy.simulator import clouds, messages, openai
 from proxy.simulator.cache import PromptCache
 from proxy.simulator.models import LISTED
 from proxy.simulator.script import Reply
 from proxy.simulator.transcript import Json, RefusalError
 
 _LARGEST_BODY = 128 * 1024 * 1024
-_ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    529: "overloaded_error",
-}
 _EVENTS_BEFORE_A_FAULT = 4
 
 
@@ -38,11 +31,13 @@ class Received(NamedTuple):
 
 
 class Simulator:
-    def __init__(self, *, pace: float = 0.0, is_gateway: bool = False, remembers: int = 0) -> None:
+    def __init__(
+        self, *, pace: float = 0.0, is_gateway: bool = False, remembers: int = 0, cache: PromptCache | None = None
+    ) -> None:
         """`received` keeps the last `remembers` requests, for tests."""
         self.pace, self.is_gateway = pace, is_gateway
         self.received: deque[Received] = deque(maxlen=remembers)
-        self._cache = PromptCache()
+        self.cache = PromptCache() if cache is None else cache
 
     @contextlib.asynccontextmanager
     async def serving(self, sock: socket.socket) -> AsyncIterator[str]:
@@ -74,30 +69,30 @@ class Simulator:
         raw = await request.read()
         betas = ",".join(request.headers.getall("anthropic-beta", ())).replace(",", " ").split()
         headers = {"request-id": f"req_{secrets.token_hex(12)}"}
+        dialect = clouds.dialect_of(request.rel_url.raw_path)
         try:
-            body = _parse(raw) if request.method == "POST" else {}
-            whole, events, reply = self._answer(request, body, betas)
+            body, betas = dialect.unwrap(_parse(raw) if request.method == "POST" else {}, betas)
+            whole, events, reply = self._answer(f"{request.method} {dialect.path}", _account(request), body, betas)
         except RefusalError as refusal:
             self.received.append(Received(request.path, raw, betas, str(refusal)))
-            error = {"type": _ERROR_TYPES.get(refusal.status, "api_error"), "message": str(refusal)}
-            envelope = {"type": "error", "error": error, "request_id": headers["request-id"]}
-            return web.json_response(envelope, status=refusal.status, headers=headers)
+            status, envelope, more = dialect.refuse(refusal, headers["request-id"])
+            return web.json_response(envelope, status=status, headers=headers | more)
         self.received.append(Received(request.path, raw, betas, None))
         if events is None or not body.get("stream"):
-            return web.json_response(whole, headers=headers)
-        response = web.StreamResponse(headers={**headers, "content-type": "text/event-stream; charset=utf-8"})
+            return web.json_response(dialect.whole(whole), headers=headers)
+        response = web.StreamResponse(headers={**headers, "content-type": dialect.stream_type})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
-            await self._stream(request, response, events, reply)
+            await self._stream(request, response, events, reply, dialect)
         return response
 
-    def _answer(self, request: web.Request, body: Json, betas: list[str]) -> tuple[Json, Iterator[bytes] | None, Reply]:
-        account = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
-        route = f"{request.method} {request.path}"
+    def _answer(
+        self, route: str, account: str, body: Json, betas: list[str]
+    ) -> tuple[Json, Iterator[bytes] | None, Reply]:
         try:
             if route == "POST /v1/messages":
                 transcript, chain = messages.judge(body, betas, account, is_gateway=self.is_gateway)
-                message, reply = messages.answer(transcript, chain, self._cache, account)
+                message, reply = messages.answer(transcript, chain, self.cache, account)
                 return message, messages.events(message), reply
             if route == "POST /v1/messages/count_tokens":
                 transcript, _ = messages.judge(body, betas, account, is_gateway=self.is_gateway, generates=False)
@@ -111,13 +106,17 @@ class Simulator:
         raise RefusalError("Not found", 404)
 
     async def _stream(
-        self, request: web.Request, response: web.StreamResponse, events: Iterator[bytes], reply: Reply
+        self,
+        request: web.Request,
+        response: web.StreamResponse,
+        events: Iterator[bytes],
+        reply: Reply,
+        dialect: clouds.Dialect,
     ) -> None:
-        for number, event in enumerate(events):
+        for number, event in enumerate(map(dialect.frame, events)):
             if number == _EVENTS_BEFORE_A_FAULT and "error" in reply.modifiers:
-                await response.write(
-                    messages.event("error", error={"type": "overloaded_error", "message": "Overloaded"})
-                )
+                overloaded = messages.event("error", error={"type": "overloaded_error", "message": "Overloaded"})
+                await response.write(dialect.frame(overloaded))
                 return
             if number == _EVENTS_BEFORE_A_FAULT and "cut" in reply.modifiers and request.transport:
                 await response.write(event[: len(event) // 2])
@@ -126,6 +125,12 @@ class Simulator:
             await response.write(event)
             if self.pace:
                 await asyncio.sleep(self.pace)
+
+
+def _account(request: web.Request) -> str:
+    authorization = request.headers.get("authorization", "")
+    signer = re.search(r"Credential=(\w+)/", authorization)
+    return request.headers.get("x-api-key") or (signer[1] if signer else authorization.removeprefix("Bearer "))
 
 
 def _parse(raw: bytes) -> Json:
