@@ -80,7 +80,7 @@ def _cloud_credentials(config: Config) -> dict[str, str]:
             f"from {source}, not tried"
             if source
             else (
-                f"no {identity.title} credential was found, so only the machine's own identity can serve. {identity.advice}."
+                f"no {identity.title} credential found; the machine may have its own. {identity.advice}."
             )
         )
     if problems:
