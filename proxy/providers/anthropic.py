@@ -6,16 +6,16 @@ from proxy.config import schema
 from proxy.outline.draft import Draft
 from proxy.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.providers.capabilities import FIRST_PARTY, GATEWAY
-from proxy.translate.formats import ESTIMATED, estimate_tokens
+from proxy.translate.formats import _BYTES_PER_TOKEN, _TOKENS_PER_FILE, ESTIMATED
 from proxy.wire.headers import Caller
 
 _FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
 
 
 def estimated_count(draft: Draft) -> bytes:
-    """An answer to `count_tokens`. The estimate knows an image or a document by its data URL."""
-    body = _FILE_DATA.sub(b'"data":"data:;base64,"', b"".join(draft.render()))
-    return b'{"input_tokens":%d}' % estimate_tokens(body)
+    """An answer to `count_tokens`, with a flat price for each image or document."""
+    text, files = _FILE_DATA.subn(b"", b"".join(draft.render()))
+    return b'{"input_tokens":%d}' % (len(text) // _BYTES_PER_TOKEN + files * _TOKENS_PER_FILE)
 
 
 class Anthropic(Provider):
