@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import stat
 import sys
-from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ import typer
 
 from proxy.cli.app import ConfigFile, app, source_of
 from proxy.config.keys import add_key, check_name, delete_key, new_secret, show_key, with_hash
+from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Key
 from proxy.config.store import edit_config
@@ -23,6 +25,7 @@ from proxy.ledger.store import Store
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SHOWN_ONCE = "The key, which is shown only now:\n\n{}\n"
+_SECRET_VARIABLE = re.compile(r"""\b(?:api_key|key|admin_token)\s*=\s*["']\$\{(\w+)\}""")
 _FLAGS = {
     "team": "--team",
     "budget_usd": "--budget",
@@ -73,7 +76,7 @@ def keys(
     """List the client keys, with their limits and what they have spent."""
     if config is None:
         raise ConfigError("--config: missing. Name the file that holds the keys.")
-    listed = _listed(source_of(config, None, False, ledger=ledger).load())
+    listed = _listed(_source(config, ledger).load())
     if as_json:
         print(json.dumps({"keys": listed}, indent=2))
         return
@@ -82,6 +85,14 @@ def keys(
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     print(
         "\n".join(lines) if listed else f"{config} has no client keys. Make one with `seamline key NAME --config FILE`."
+    )
+
+
+def _source(path: Path, ledger: str | None = None) -> Source:
+    """Whoever manages keys need not hold the secrets that the file names: each one's name stands in for it."""
+    source = source_of(path, None, False, ledger=ledger)
+    return replace(
+        source, environ={name: name for name in _SECRET_VARIABLE.findall(source.read())} | {**source.environ}
     )
 
 
@@ -95,7 +106,7 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
     values = with_hash(secret, settings)
     table = stanza("keys", name, values)
     if path is not None:
-        edit_config(source_of(path, None, False), partial(add_key, name=name, secret=secret, settings=settings))
+        edit_config(_source(path), partial(add_key, name=name, secret=secret, settings=settings))
     # Output that goes to a file may be going to the config itself.
     is_saved = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     shown = sys.stderr if is_saved else sys.stdout
@@ -113,11 +124,11 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
 
 
 def _revoke(name: str, path: Path, as_json: bool) -> None:
-    left = edit_config(source_of(path, None, False), partial(delete_key, name=name))
+    left = edit_config(_source(path), partial(delete_key, name=name))
     print(json.dumps({"name": name, "deleted": True}) if as_json else f'The key "{name}" was removed from {path}.')
     if not left.keys and not left.server.require_key:
         print(
-            "seamline: that was the last key. To refuse all callers after a restart too, set server.require_key = true.",
+            "seamline: that was the last key. To stay closed after a restart, set server.require_key = true.",
             file=sys.stderr,
         )
 
@@ -125,7 +136,7 @@ def _revoke(name: str, path: Path, as_json: bool) -> None:
 def _listed(config: Config) -> list[dict[str, Any]]:
     if config.server.ledger is not None:
         try:
-            with closing(Store(config.server.ledger).open(creates=False)) as db:
+            with Store(config.server.ledger).reading() as db:
                 return list_keys(db, config.keys)
         except LedgerError as error:
             print(f"seamline: spend is not shown: {error}", file=sys.stderr)

@@ -6,8 +6,8 @@ while some of the budget is neither spent nor held. So all that was taken, but f
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
@@ -63,8 +63,11 @@ class Ask(NamedTuple):
     amount: int
 
 
-def reconcile(db: Database, holder: str, claims: dict[Scope, Claim], asks: Sequence[Ask], now: float) -> list[bool]:
-    """Bring `claims` up to date, grant the asks that there is room for, top up the spares, and store what is held."""
+def reconcile(
+    db: Database, holder: str, before: Mapping[Scope, Claim], asks: Sequence[Ask], now: float
+) -> tuple[dict[Scope, Claim], list[bool]]:
+    """Grant the asks that there is room for, top up the spares, and store what is held. It may safely run twice."""
+    claims = {scope: replace(claim, spare_elsewhere=[]) for scope, claim in before.items()}
     rows = db.query("SELECT holder, expires, held FROM reservations", ())
     for other, expires, held in rows:
         if other != holder and expires > micros(now):
@@ -79,7 +82,7 @@ def reconcile(db: Database, holder: str, claims: dict[Scope, Claim], asks: Seque
     if not any(row[0] == holder and row[1] > fresh and row[2] == held for row in rows):
         db.execute("DELETE FROM reservations WHERE holder = ? OR expires <= ?", (holder, micros(now)))
         db.execute("INSERT INTO reservations VALUES (?, ?, ?)", (holder, micros(now + LAPSE_SECONDS), held))
-    return granted
+    return claims, granted
 
 
 def release(db: Database, holder: str) -> None:

@@ -14,7 +14,8 @@ KEY, SESSION = Scope("ana", 20_000), Scope("ana", 0, "s")
 def ask(db, holder, *amounts, now=100.0, scopes=(KEY,), reserved=0):  # noqa: F811
     claims = {scope: Claim(1000, reserved, 0, 2) for scope in scopes}
     with db.transaction():
-        return reconcile(db, holder, claims, [Ask(scopes, amount) for amount in amounts], now), claims[scopes[0]]
+        claims, granted = reconcile(db, holder, claims, [Ask(scopes, amount) for amount in amounts], now)
+    return granted, claims[scopes[0]]
 
 
 def test_any_room_admits_a_request_of_any_size_and_then_no_other(db):  # noqa: F811
