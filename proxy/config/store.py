@@ -41,7 +41,7 @@ def edit_config(source: Source, edit: Edit, check: Callable[[Config], None] = la
                 check(config)
             except ConfigError as error:
                 raise ApiError(400, str(error).removeprefix(f"{source.path}: ")) from None
-            _replace(path, edited.encode(), stat.S_IMODE(mode))
+            replace_file(path, edited.encode(), stat.S_IMODE(mode))
     except OSError as error:
         raise ApiError(409, f"The config file cannot be written: {error.strerror}.") from None
     return config
@@ -59,7 +59,7 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _replace(path: Path, content: bytes, mode: int) -> None:
+def replace_file(path: Path, content: bytes, mode: int) -> None:
     descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
