@@ -5,7 +5,8 @@ A healthy turn is stored and never compared: no stored count would make it a mis
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
@@ -33,11 +34,13 @@ _REPLACE = "ON CONFLICT (thread, slot) DO UPDATE SET " + ", ".join(
     f"{name} = excluded.{name}" for name in (*_COLUMNS, "size", "digests")
 )
 _SLOTS = 8  # room for the side calls and retries between two turns
+_ALL_SLOTS = frozenset(range(_SLOTS))
 _LIFETIME = 7 * DAY
 _MOST_BYTES = 64 * MB
 _LONGEST_WHERE = 300
 _ANOTHER_WRITERS_DELAY = micros(0.7)  # a batch's interval, and time to write it
 
+_SLOT, _ID, _AT = map(attrgetter, ("slot", "id", "at"))
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Turn).decode
 
@@ -57,20 +60,24 @@ class Threads:
     """A hook of the ledger: sets `miss` on each row that missed."""
 
     def write(self, db: Database, rows: Sequence[Row]) -> None:
-        answered = [(row, legs) for row in rows if row.turn is not None and (legs := _answered_legs(row))]
-        if not answered:
+        if not (rows := [row for row in rows if row.turn is not None]):
             return
-        threads = _load(db, {row.turn.thread for row, _ in answered})
-        passes = [first_and_last_pass(legs) for _, legs in answered]
-        _note_reads(db, [(row.turn, first) for (row, _), (first, _) in zip(answered, passes, strict=True)])
+        threads = _load(db, {row.turn.thread for row in rows})
+        reading: set[str] = set()
         recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
-        for (row, legs), (first, last) in zip(answered, passes, strict=True):
+        for row in rows:
             turn: Turn = row.turn
             kept = threads[turn.thread]
-            if not turn.has_tools and any(old.has_tools for old in kept):
-                continue  # a hook, or another call on the side
-            row.waits = row.can_wait and row.at > recently and first.lost(first.total) > 0
-            row.miss = None if row.waits else _find_miss(db, row, kept, first, legs[0])
+            legs = [spend for spend in row.spends if not spend.is_advisor and (spend.has_output or spend.is_final)]
+            if not legs or (not turn.has_tools and any(old.has_tools for old in kept)):
+                continue  # never answered, or a hook or another call on the side
+            first, last = first_and_last_pass(legs)
+            if turn.is_automatic and first.read and turn.provider not in reading:
+                reading.add(turn.provider)
+                db.insert("caching_providers", [(turn.provider,)], "ON CONFLICT DO NOTHING")
+            if first.may_have_missed:
+                row.waits = row.can_wait and row.at > recently
+                row.miss = None if row.waits else _find_miss(db, row, kept, first, legs[0])
             _keep(row, kept, last.total if turn.is_automatic else last.read + last.written)
         _save(db, threads)
 
@@ -86,10 +93,6 @@ class Threads:
         db.execute("DELETE FROM turns WHERE at < ?", (before,))
 
 
-def _answered_legs(row: Row) -> list[Spend]:
-    return [spend for spend in row.spends if not spend.is_advisor and (spend.has_output or spend.is_final)]
-
-
 def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
     # Padded to a power of two, so that few statements need preparing.
     padded = [*names, *[0] * ((1 << (len(names) - 1).bit_length()) - len(names))]
@@ -98,11 +101,6 @@ def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
     for found in db.query(sql, padded):
         threads[found[0]].append(_Kept(*found[1:]))
     return threads
-
-
-def _note_reads(db: Database, turns: Iterable[tuple[Turn, Pass]]) -> None:
-    reading = {turn.provider for turn, first in turns if turn.is_automatic and first.read}
-    db.insert("caching_providers", [(name,) for name in reading], "ON CONFLICT DO NOTHING")
 
 
 def _find_miss(db: Database, row: Row, kept: list[_Kept], first: Pass, spend: Spend) -> Miss | None:
@@ -115,7 +113,7 @@ def _find_miss(db: Database, row: Row, kept: list[_Kept], first: Pass, spend: Sp
     ]
     if not earlier:
         return None
-    earlier.sort(key=lambda old: old.at, reverse=True)
+    earlier.sort(key=_AT, reverse=True)
     turns = _read_turns(db, turn.thread, earlier)
     chosen = predecessor.choose(turns, turn, is_whole_thread=len(kept) < _SLOTS)
     if chosen is None or not (tokens := first.lost(earlier[chosen].cached)):
@@ -145,13 +143,13 @@ def _price(row: Row, spend: Spend, first: Pass, tokens: int) -> int:
 
 def _keep(row: Row, kept: list[_Kept], cached: int) -> None:
     """A turn that left nothing is kept only to stop the next from being held to an older one."""
-    if not (cached or kept) or any(old.id == row.id for old in kept):
+    if not (cached or kept) or row.id in map(_ID, kept):
         return
     if len(kept) < _SLOTS:
-        slot = min(set(range(_SLOTS)) - {old.slot for old in kept})
+        slot = min(_ALL_SLOTS.difference(map(_SLOT, kept)))
     else:
-        kept.remove(oldest := min(kept, key=lambda old: old.at))
-        slot = oldest.slot
+        kept.sort(key=_AT, reverse=True)
+        slot = kept.pop().slot
     answered_at = row.at + micros(row.first_byte or 0)
     kept.append(_Kept(slot, row.id, row.at, answered_at, cached, int(row.turn.has_tools), row.turn, is_new=True))
 

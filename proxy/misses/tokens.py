@@ -1,7 +1,8 @@
 """What a turn's usage says about the cache: what it found there, and what it left."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from proxy.stream.message import Json, as_list, as_object
 from proxy.stream.usage import Spend
@@ -10,7 +11,7 @@ _FEWEST_LOST, _SMALLEST_SHARE = 1024, 0.05
 _MOST_TOKENS = 1 << 40  # an upstream may send any number
 
 
-class Pass(NamedTuple):
+class Pass(Struct, frozen=True, gc=False):
     """The input of one pass of the model over a prompt."""
 
     read: int = 0
@@ -22,6 +23,10 @@ class Pass(NamedTuple):
     def total(self) -> int:
         return self.read + self.written + self.uncached
 
+    @property
+    def may_have_missed(self) -> bool:
+        return self.written + self.uncached > _FEWEST_LOST
+
     def lost(self, left: int) -> int:
         """How many of the tokens that the predecessor left it paid for again; 0 if too few to be a miss."""
         lost = min(left, self.total) - self.read
@@ -30,14 +35,15 @@ class Pass(NamedTuple):
 
 def first_and_last_pass(spends: Sequence[Spend]) -> tuple[Pass, Pass]:
     """Of a turn's legs. A pass that cannot be told is empty, so that neither this turn nor the next is a miss."""
-    return _passes(spends[0])[0], _passes(spends[-1])[-1]
+    passes = [one for spend in spends for one in _passes(spend)]
+    return passes[0], passes[-1]
 
 
 def _passes(spend: Spend) -> list[Pass]:
     usage = spend.usage
-    if iterations := list(map(as_object, as_list(usage.get("iterations")))):
+    if iterations := usage.get("iterations"):
         # After a compaction or a fallback, the API has read another prompt, or read it with another model.
-        own = [entry for entry in iterations if entry.get("type") != "advisor_message"]
+        own = [entry for entry in map(as_object, as_list(iterations)) if entry.get("type") != "advisor_message"]
         passes = [_read(entry, usage) if entry.get("type") == "message" else Pass() for entry in own]
         return passes or [Pass()]
     final, opening = _read(usage, usage), _read(spend.opening, spend.opening)
@@ -50,8 +56,8 @@ def _passes(spend: Spend) -> list[Pass]:
 
 def _read(entry: Json, usage: Json) -> Pass:
     written = _count(entry, "cache_creation_input_tokens")
-    split = as_object(entry.get("cache_creation") or usage.get("cache_creation"))
-    written_1h = min(_count(split, "ephemeral_1h_input_tokens"), written)
+    split = entry.get("cache_creation") or usage.get("cache_creation")
+    written_1h = written and min(_count(as_object(split), "ephemeral_1h_input_tokens"), written)
     return Pass(_count(entry, "cache_read_input_tokens"), written, _count(entry, "input_tokens"), written_1h)
 
 

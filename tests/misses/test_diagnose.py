@@ -276,7 +276,7 @@ def test_a_later_turn_hashes_only_what_is_new(monkeypatch):
 @pytest.mark.parametrize(
     "body",
     [
-        dump(step(1, system=None, tools=None, thinking={}, output_config=7, cache_control=None)),
+        dump(step(1, system=None, tools=None, thinking={}, output_config=None, cache_control=None)),
         dump(step(1, system=[], tools=[{}], tool_choice=None)),
         dump(step(1, system=[{"type": "odd"}])),
         dump(step(1, system=5)),
