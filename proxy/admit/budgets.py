@@ -5,13 +5,12 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from proxy.admit import refusals
 from proxy.config.schema import Key
 from proxy.ledger.database import LedgerError
 from proxy.ledger.periods import period_at
-from proxy.ledger.reservations import Ask, Claim, Scope, reconcile, release
+from proxy.ledger.reservations import Ask, Claim, Holder, Scope
 from proxy.ledger.rows import clean
 from proxy.ledger.units import nanos
 from proxy.observe.recorder import Recorder
@@ -66,7 +65,7 @@ class _Waiter:
 
 
 class Budgets:
-    def __init__(self, recorder: Recorder, holder: str, workers: int, report: Callable[[Account], None]) -> None:
+    def __init__(self, recorder: Recorder, holder: Holder, workers: int, report: Callable[[Account], None]) -> None:
         self._recorder, self._holder, self._workers, self._report = recorder, holder, workers, report
         self._keys: Mapping[str, Key] = {}
         self._accounts: dict[Scope, Account] = {}
@@ -155,7 +154,7 @@ class Budgets:
             self._recorder.flush()
             with contextlib.suppress(LedgerError, TimeoutError):  # then the row lapses
                 async with asyncio.timeout(_PATIENCE_SECONDS):
-                    await self._recorder.ledger.write(partial(release, holder=self._holder))
+                    await self._recorder.ledger.write(self._holder.release)
 
     async def _ask(self, hold: Hold, amount: int) -> dict[Scope, Claim] | None:
         patience = _PATIENCE_SECONDS - (time.monotonic() - self._round_began if self._round_began else 0)
@@ -195,7 +194,7 @@ class Budgets:
         self._recorder.flush()
         try:
             claims, granted = await self._recorder.ledger.write(
-                lambda db: reconcile(db, self._holder, before, asks, time.time())
+                lambda db: self._holder.reconcile(db, before, asks, time.time())
             )
         except LedgerError:
             self._is_down = True

@@ -8,6 +8,7 @@ from proxy.admit.budgets import Account, Budgets, Hold
 from proxy.admit.rates import Rates, Tally, has_rates
 from proxy.admit.refusals import Limited
 from proxy.config.schema import Config, Key
+from proxy.ledger.reservations import Holder
 from proxy.ledger.units import dollars
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import Record
@@ -19,11 +20,12 @@ class Limits:
         self.recorder, self.metrics = recorder, metrics
         self.rates = Rates(tally, worker)
         # A restarted worker takes over its predecessor's name, which ends that one's reservations at once.
-        self.budgets = Budgets(recorder, f"{tally.instance}.{worker}", tally.workers, self._report)
+        self.budgets = Budgets(recorder, Holder(f"{tally.instance}.{worker}"), tally.workers, self._report)
         self._instance, self._worker = tally.instance, worker
         self._limited: dict[str, Key] = {}
         self._rated: dict[str, Key] = {}
         self._state_url: str | None = None
+        self._shown: dict[str, tuple[float, float]] = {}
 
     def configure(self, config: Config) -> None:
         for name, old in self._limited.items():
@@ -62,8 +64,10 @@ class Limits:
             self._show(account.scope.key, account.usd, dollars(max(account.budget - account.spent, 0)))
 
     def _show(self, name: str, budget: float, remaining: float) -> None:
-        self.metrics.budget.labels(name).set(budget)
-        self.metrics.budget_remaining.labels(name).set(remaining)
+        if self._shown.get(name) != (budget, remaining):
+            self._shown[name] = budget, remaining
+            self.metrics.budget.labels(name).set(budget)
+            self.metrics.budget_remaining.labels(name).set(remaining)
 
 
 class Ticket:

@@ -8,7 +8,7 @@ from proxy.config.keys import show_key
 from proxy.config.schema import Key
 from proxy.ledger.database import Database
 from proxy.ledger.periods import period_at
-from proxy.ledger.reservations import Scope, read_spent
+from proxy.ledger.reservations import Scope, Spending
 from proxy.ledger.units import dollars
 
 
@@ -17,7 +17,7 @@ def list_keys(db: Database | None, keys: Mapping[str, Key]) -> list[dict[str, An
     now = time.time()
     periods = {name: period_at(now, key.budget_period) for name, key in keys.items()}
     scopes = [Scope(name, period.first_day) for name, period in periods.items()]
-    spent = {scope.key: dollars(cost) for scope, cost in read_spent(db, scopes).items()} if db else {}
+    spent = {scope.key: dollars(cost) for scope, cost in Spending().read(db, scopes, now).items()} if db else {}
     return [
         show_key(name, key) | {"spentUsd": spent.get(name), "resetsAt": f"{periods[name].end:%Y-%m-%dT%H:%M:%SZ}"}
         for name, key in keys.items()

@@ -5,7 +5,10 @@ from datetime import datetime
 import pytest
 
 from proxy.ledger.periods import period_at
-from proxy.ledger.reservations import LAPSE_SECONDS, Ask, Claim, Scope, reconcile, release
+from proxy.ledger.reservations import LAPSE_SECONDS, Ask, Claim, Holder, Scope, Spending
+from proxy.ledger.rows import Charge, Row
+from proxy.ledger.units import DAY
+from proxy.ledger.writing import write_rows
 from tests.support.ledgers import db, location  # noqa: F401
 
 KEY, SESSION = Scope("ana", 20_000), Scope("ana", 0, "s")
@@ -14,7 +17,7 @@ KEY, SESSION = Scope("ana", 20_000), Scope("ana", 0, "s")
 def ask(db, holder, *amounts, now=100.0, scopes=(KEY,), reserved=0):  # noqa: F811
     claims = {scope: Claim(1000, reserved, 0, 2) for scope in scopes}
     with db.transaction():
-        claims, granted = reconcile(db, holder, claims, [Ask(scopes, amount) for amount in amounts], now)
+        claims, granted = Holder(holder).reconcile(db, claims, [Ask(scopes, amount) for amount in amounts], now)
     return granted, claims[scopes[0]]
 
 
@@ -40,8 +43,24 @@ def test_a_hold_lasts_while_it_is_renewed_and_no_longer(db):  # noqa: F811
     ask(db, "a", reserved=1000, now=105)
     assert ask(db, "b", 1, now=104 + LAPSE_SECONDS)[0] == [False]
     assert ask(db, "b", 1000, now=106 + LAPSE_SECONDS)[0] == [True]
-    release(db, "b")
+    Holder("b").release(db)
     assert db.query("SELECT * FROM reservations") == []
+
+
+def test_spend_is_summed_from_a_periods_first_day_and_late_rows_are_found(db):  # noqa: F811
+    def spend(day, cost, key="ana", is_own=False):
+        charge = Charge("p", "m", "executor", cost=cost, is_own=is_own)
+        write_rows(db, [Row(day * DAY, "id", key, session="s", charges=[charge])])
+
+    for day, cost in (19_999, 1), (20_000, 10), (20_008, 100), (20_009, 1000):
+        spend(day, cost)
+    spend(20_009, 7, key="bo")
+    spend(20_009, 7, is_own=True)
+    spending, now, today = Spending(), 20_009 * 86400, Scope("ana", 20_009)
+    assert spending.read(db, [KEY, today, SESSION], now) == {KEY: 1110, today: 1000, SESSION: 1111}
+    spend(20_008, 100)
+    spend(20_001, 10)
+    assert [spending.read(db, [KEY], now + seconds)[KEY] for seconds in (1, 60)] == [1210, 1220]
 
 
 @pytest.mark.parametrize(
