@@ -5,10 +5,12 @@ import json
 import pytest
 
 from proxy.simulator.script import ADVICE
+from tests.cli.test_commands import seamline
 from tests.support.blocks import OPUS, SONNET
-from tests.support.claude import ADVISED, answered, refusals
+from tests.support.claude import ADVISED, ANSWER, answered, refusals
 from tests.support.claude import claude as claude
 
+BINDING = "claude-opus-5-5"  # binds its thinking to all that came before
 WITH_ADVISOR = ("--advisor", "opus")
 STOP_HOOK = json.dumps({"hooks": {"Stop": [{"hooks": [{"type": "prompt", "prompt": "Done? $ARGUMENTS"}]}]}})
 
@@ -108,3 +110,72 @@ async def test_a_failover(claude, serve, simulator, unused_tcp_port):
     )
     assert answered(await claude(proxy, "[sim: tool=Read:notes.txt]", "--model", "coding"))
     assert await proxy.metric("failovers_total", provider="down") == 1 and not refusals(simulator)
+
+
+TRANSLATED = """
+default_provider = "anthropic"
+providers.anthropic = {base_url = "${UP}", first_party = true}
+providers.chat = {base_url = "${UP}/v1", format = "openai-chat"}
+providers.responses = {base_url = "${UP}/v1", format = "openai-responses"}
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "refused"),
+    [
+        ("chat/gemini-3", 0),
+        ("chat/qwen3", 1),
+        ("chat/mistral-large", 1),
+        ("chat/deepseek-v4", 1),
+        ("chat/gpt-6-luna", 1),
+        ("responses/gpt-4.1", 1),
+        ("responses/gpt-6", 0),
+    ],
+)
+async def test_a_tool_loop_on_a_host_with_quirks(claude, serve, simulator, target, refused):
+    proxy = await serve(simulator, config=TRANSLATED)
+    assert answered(await claude(proxy, "[sim: tool=Read:notes.txt tool=Read:notes.txt]", "--model", target))
+    assert answered(await claude(proxy, "[sim: tool=Read:notes.txt]", "-c", "--model", target))
+    assert b"swordfish" in simulator.received[-1].body
+    assert len(refusals(simulator)) == refused and len(simulator.received) == 5 + refused
+
+
+async def test_translated_reasoning_survives_a_resume(claude, serve, simulator):
+    proxy = await serve(simulator, config=TRANSLATED)
+    for flags in (), ("-c",):
+        assert answered(await claude(proxy, "[sim: think]", "--model", "chat/thinker", *flags))
+    assert b"let me think" in simulator.received[-1].body
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "config"),
+    [
+        (SONNET, ["[sim: search=WebFetch tool=Read:notes.txt]"], ""),
+        (BINDING, ["[sim: tool=Read:notes.txt]", "[sim: search=WebFetch]", "More"], ""),
+        (BINDING, ["[sim: tool=Read:notes.txt]", "[sim: search=WebFetch]", "/compact"], ""),
+        (BINDING, ["[sim: advisor tool=Read:notes.txt]"], f'advisor = {{mode = "always", model = "{OPUS}"}}'),
+        (BINDING, ["[sim: think tool=Read:notes.txt]"], f'combos.{BINDING}.targets = ["chat/gemini-3"]'),
+    ],
+    ids=["search", "bound-thinking", "compacted", "advisor", "translated"],
+)
+async def test_a_mended_session_resumes_without_the_proxy(claude, serve, simulator, tmp_path, name, prompts, config):
+    proxy = await serve(simulator, config=TRANSLATED + config)
+    flags = "--model", name, *(("--advisor", name) if "advisor" in config else ())
+    variables = {"ENABLE_TOOL_SEARCH": "false", **(ADVISED if "advisor" in config else {})}
+    for number, prompt in enumerate(prompts):
+        assert not (await claude(proxy, prompt, *flags, *["-c"] * bool(number), **variables))["is_error"]
+    (session,) = tmp_path.glob("home/.claude/projects/*/*.jsonl")
+    as_it_was = session.read_bytes()
+
+    async def refusals_on_resume():
+        simulator.received.clear()
+        await claude(simulator, "Go on", "-c", *flags, **variables)
+        return refusals(simulator)
+
+    assert await refusals_on_resume()
+    session.write_bytes(as_it_was)
+    assert seamline("mend", session)[0] == 0
+    assert not await refusals_on_resume()
+    (resumed,) = simulator.received
+    assert ANSWER.encode() in resumed.body
+    assert (b"continued from a previous" if "/compact" in prompts else b"swordfish") in resumed.body
