@@ -36,7 +36,6 @@ _SETTINGS: tuple[tuple[str, str, tuple[Any, ...]], ...] = (
     ("output_config", "format", ()),
     ("output_format", "", ()),
     ("context_management", "", ()),
-    ("mcp_servers", "", ([],)),
 )
 
 

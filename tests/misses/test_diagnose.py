@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import msgspec
@@ -6,7 +7,7 @@ import pytest
 from proxy.misses import pieces
 from proxy.misses.causes import CAUSES, advice
 from proxy.misses.diagnose import UNEXPLAINED
-from proxy.misses.turn import fingerprint
+from proxy.misses.turn import FORMAT, fingerprint
 from proxy.wire.headers import Caller
 from tests.support.blocks import (
     OPUS,
@@ -293,3 +294,8 @@ def test_odd_requests_have_a_fingerprint(body):
 def test_the_remedy_depends_on_whose_edit_it_was():
     assert advice("tools-changed", "client") == CAUSES["tools-changed"]
     assert "Seamline" in advice("tools-changed", "seamline").remedy
+
+
+def test_the_stored_form_changes_only_with_its_version():
+    stored = msgspec.msgpack.encode(turn_of(step(2, thinking={"type": "adaptive"}), betas=("a",)))
+    assert (FORMAT, hashlib.sha256(stored).hexdigest()[:16]) == (1, "1ecea885b1f36d7e")
