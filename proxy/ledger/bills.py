@@ -1,6 +1,6 @@
 """What a request cost: every pass of every attempt, each at its own model's price."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -33,37 +33,37 @@ class Bill(Struct, gc=False):
 def bill(prices: Prices, spends: Iterable[Spend]) -> Bill:
     total = Bill()
     for spend in spends:
-        total.is_estimated |= not (spend.is_final and spend.usage)
-        _add(total, prices, spend)
+        usage = spend.usage
+        if not (spend.is_final and usage):
+            total.is_estimated, usage = True, _estimate(spend)
+        if listed := as_list(usage.get("iterations")):
+            for part, model, is_billed in _passes(spend, usage, list(map(as_object, listed))):
+                _charge(total, prices, spend, part, model, is_billed)
+        else:
+            is_billed = spend.has_output or _is_billed_without_output(spend.ending)
+            _charge(total, prices, spend, usage, spend.model or spend.target_model, is_billed)
     return total
 
 
-def _add(total: Bill, prices: Prices, spend: Spend) -> None:
-    usage = spend.usage if spend.is_final and spend.usage else _estimate(spend)
-    listed = as_list(usage.get("iterations"))
-    passes = list(map(as_object, listed)) if listed else [usage]
-    terms = _terms(spend, passes)
-    searches = count(as_object(usage.get("server_tool_use")), "web_search_requests")
-    prompt = None if listed else _prompt(spend, usage)
-    hour_writes = _hour_writes(usage)  # the top level's split, for passes without one
-    for number, (part, (model, is_billed)) in enumerate(zip(passes, terms, strict=True), 1):
-        price = prices.of(spend.provider, model, usage, prompt_tokens(part) if prompt is None else prompt)
-        total.is_estimated |= price.is_guess
-        if not spend.usage:
-            model = prices.known_name(model)
-        elif price.is_guess:
-            total.unpriced += (model,)
-        uncached, output = count(part, "input_tokens"), count(part, "output_tokens")
-        read, written = count(part, "cache_read_input_tokens"), count(part, "cache_creation_input_tokens")
-        hour = written and min(written, _hour_writes(part) if part.get("cache_creation") else max(hour_writes, 0))
-        hour_writes -= hour
-        searched = searches if number == len(passes) else 0
-        cost = price.cost(uncached, output, read, written - hour, hour, searched) if is_billed else 0
-        role = "advisor" if spend.is_advisor or part.get("type") == ADVISOR_ITERATION else "executor"
-        total.charges.append(
-            Charge(spend.provider, model, role, uncached, output, read, written, cost, spend.on_own_credential)
-        )
-        total.cost += cost
+def _charge(total: Bill, prices: Prices, spend: Spend, part: Json, model: str, is_billed: bool) -> None:
+    model = clean(model, LONGEST_MODEL)
+    price = prices.of(spend.provider, model, spend.usage, 0)
+    if price.long and _prompt(spend, part) > price.long_from:
+        price = price.long
+    if not spend.usage:
+        model = prices.known_name(model)
+    elif price.is_guess:
+        total.is_estimated = True
+        total.unpriced += (model,)
+    uncached, output = count(part, "input_tokens"), count(part, "output_tokens")
+    read, written = count(part, "cache_read_input_tokens"), count(part, "cache_creation_input_tokens")
+    hour = written and min(written, _hour_writes(part))
+    searches = count(as_object(part["server_tool_use"]), "web_search_requests") if "server_tool_use" in part else 0
+    cost = price.cost(uncached, output, read, written - hour, hour, searches) if is_billed else 0
+    role = "advisor" if spend.is_advisor or part.get("type") == ADVISOR_ITERATION else "executor"
+    charge = Charge(spend.provider, model, role, uncached, output, read, written, cost, spend.on_own_credential)
+    total.charges.append(charge)
+    total.cost += cost
 
 
 def _estimate(spend: Spend) -> Json:
@@ -75,35 +75,40 @@ def _estimate(spend: Spend) -> Json:
     return usage
 
 
-def _prompt(spend: Spend, usage: Json) -> int | None:
-    """The size that chooses a price tier, if not the usage's own: a server tool's loop adds its passes up."""
-    tools = as_object(usage.get("server_tool_use"))
-    if "server_tool_use" not in spend.opening and spend.opening and (first := prompt_tokens(spend.opening)):
+def _prompt(spend: Spend, part: Json) -> int:
+    """The size that chooses a price tier. Without `iterations`, a server tool's loop reports its passes added up."""
+    if spend.usage.get("iterations"):
+        return prompt_tokens(part)
+    if "server_tool_use" not in spend.opening and (first := prompt_tokens(spend.opening)):
         return first
-    return 0 if any(tools.values()) else None
+    return 0 if any(as_object(part.get("server_tool_use")).values()) else prompt_tokens(part)
 
 
 def _hour_writes(usage: Json) -> int:
     return count(as_object(usage.get("cache_creation")), "ephemeral_1h_input_tokens")
 
 
-def _terms(spend: Spend, passes: Sequence[Json]) -> list[tuple[str, bool]]:
-    """Each pass's model, and whether it is billed."""
-    terms = []
+def _passes(spend: Spend, usage: Json, parts: Sequence[Json]) -> Iterator[tuple[Json, str, bool]]:
+    """Each iteration, with what only the top level reports; its model; and whether it is billed."""
     fallbacks = list(spend.fallbacks)
     answering = spend.model or spend.target_model
-    for number, part in enumerate(passes, 1):
-        model, is_billed = part.get("model"), True
-        if fallbacks and number < len(passes) and _declined(part, passes[number]):
+    hour_writes = _hour_writes(usage)
+    for number, part in enumerate(parts, 1):
+        model, is_billed, is_last = part.get("model"), True, number == len(parts)
+        has_output = count(part, "output_tokens") > 0
+        if is_last:
+            has_output = has_output if spend.fallbacks else spend.has_output
+            is_billed = has_output or _is_billed_without_output(spend.ending)
+        elif fallbacks and _declined(part, parts[number]):
             fallback = fallbacks.pop(0)
             model = model or as_object(fallback.get("from")).get("model")
             answering = as_object(fallback.get("to")).get("model") or answering
-            is_billed = bool(count(part, "output_tokens")) or _is_billed(fallback.get("trigger"))
-        elif number == len(passes) and spend.ending.get("stop_reason") == "refusal":
-            has_output = count(part, "output_tokens") if spend.fallbacks else spend.has_output
-            is_billed = bool(has_output) or _is_billed(spend.ending.get("stop_details"))
-        terms.append((clean(str(model or answering), LONGEST_MODEL), is_billed))
-    return terms
+            is_billed = has_output or as_object(fallback.get("trigger")).get("category") in _BILLED_REFUSALS
+        part = part | {"server_tool_use": usage.get("server_tool_use") if is_last else None}
+        if part.get("type") != ADVISOR_ITERATION:
+            part["cache_creation"] = part.get("cache_creation") or {"ephemeral_1h_input_tokens": hour_writes}
+            hour_writes -= min(_hour_writes(part), count(part, "cache_creation_input_tokens"))
+        yield part, str(model or answering), is_billed
 
 
 def _declined(part: Json, following: Json) -> bool:
@@ -114,5 +119,6 @@ def _declined(part: Json, following: Json) -> bool:
     return kind == "fallback_message" or (kind == "message" and following.get("model") != part.get("model"))
 
 
-def _is_billed(refusal: object) -> bool:
-    return as_object(refusal).get("category") in _BILLED_REFUSALS
+def _is_billed_without_output(ending: Json) -> bool:
+    category = as_object(ending.get("stop_details")).get("category")
+    return ending.get("stop_reason") != "refusal" or category in _BILLED_REFUSALS

@@ -1,6 +1,6 @@
 """The ledger's whole numbers: billionths of a dollar, microseconds and days since 1970, and request ids."""
 
-import os
+import random
 import re
 from datetime import UTC, datetime, timedelta
 
@@ -27,7 +27,7 @@ def moment(at: int) -> datetime:
 
 def new_id(seconds: float) -> str:
     """An id begins with its request's time, so that the index on time finds it and ids sort by age."""
-    return f"sl_{micros(seconds):014x}{os.urandom(5).hex()}"
+    return f"sl_{micros(seconds):014x}{random.getrandbits(40):010x}"
 
 
 def time_of(request_id: str) -> int | None:

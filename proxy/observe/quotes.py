@@ -58,6 +58,6 @@ def _without_echoes(message: str, request: bytes) -> str:
     kept = words.copy()
     for start in range(len(words) - _ECHO_WORDS + 1):
         run = " ".join(words[start : start + _ECHO_WORDS]).strip(".,;:()")
-        if len(run) >= 16 and encode(run)[1:-1] in request:
+        if len(run) >= 14 and encode(run)[1:-1] in request:
             kept[start : start + _ECHO_WORDS] = [_GAP] * _ECHO_WORDS
     return re.sub(f"{_GAP}(?: {_GAP})+", _GAP, " ".join(kept))
