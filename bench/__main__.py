@@ -101,7 +101,7 @@ def run(
     load = Load(agents, transcript_kb, events, pace_ms, damaged, seconds)
     suite = Suite(load, plan, tls, _progress, list(map(_other_proxy, proxy or ())))
     if target is None:
-        results = run_loop(suite.run_here())
+        measuring = suite.run_here()
     else:
         try:
             endpoint = Endpoint(parse_url(target), model, key, echoes=False)
@@ -109,8 +109,12 @@ def run(
             raise BenchError(f"--target: {error}.") from None
         _progress(f"WARNING: a real upstream behind the target bills about {transcript_kb * 250:,} tokens a request.")
         time.sleep(3)  # time for Ctrl-C
-        results = run_loop(suite.run_against(endpoint))
-    _report(results, output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S")))
+        measuring = suite.run_against(endpoint)
+    try:
+        run_loop(measuring)
+    finally:  # a failure or Ctrl-C in the last scenario should not cost the minutes before it
+        if suite.rows:
+            _report(suite.results(), output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S")))
 
 
 def _report(results: Results, folder: Path) -> None:

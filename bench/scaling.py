@@ -71,7 +71,7 @@ def _generate(endpoint: Endpoint, load: Load, number: int) -> int:
             _gates[0].abort()
             raise
         _gates[0].wait()
-        deadline = time.perf_counter() + load.seconds
+        deadline = time.perf_counter() + load.seconds / 2
         return sum(await asyncio.gather(*(work(*pair, deadline) for pair in pairs)))
 
     return run_loop(run())

@@ -53,6 +53,12 @@ providers.chat = {{base_url = "{{upstream}}/v1", format = "openai-chat", api_key
 combos.pair.targets = ["first/{MODEL}", "second/{MODEL}"]
 keys.bench = {{key = "bench-key", models = ["claude-*", "gpt"]}}
 """
+_VERTEX_CONFIG = """
+providers.cloud = {format = "vertex", base_url = "{upstream}/v1", region = "global", project = "bench", api_key = "x"}
+"""
+_BEDROCK_CONFIG = 'providers.cloud = {format = "bedrock", base_url = "{upstream}", region = "us-east-1", auth = "aws"}'
+# Made up, and static, so that nothing looks for real ones.
+_AWS = {"AWS_ACCESS_KEY_ID": "AKIABENCH", "AWS_SECRET_ACCESS_KEY": "made-up", "AWS_EC2_METADATA_DISABLED": "true"}
 # Settings of yours that would change what is measured, or send it elsewhere.
 _NOT_INHERITED = re.compile("(?i)SEAMLINE_|HTTPS?_PROXY|OTEL_|AWS_|GOOGLE_|AZURE_")
 
@@ -77,7 +83,9 @@ NATIVE = Subject("seamline", f"{_SEAMLINE} --upstream {{upstream}} --first-party
 RELAYING = Subject("seamline, pause_turn=relay", NATIVE.command, environ={"SEAMLINE_PAUSE_TURN": "relay"})
 COMBO = Subject("seamline, key and combo", f"{_SEAMLINE} --config {{config}}", _ROUTED_CONFIG, "pair")
 TRANSLATED = Subject("seamline, to openai-chat", COMBO.command, _ROUTED_CONFIG, "chat/gpt")
-ROUTED = (COMBO, TRANSLATED)
+VERTEX = Subject("seamline, to Vertex", COMBO.command, _VERTEX_CONFIG)
+BEDROCK = Subject("seamline, to Bedrock, signed", COMBO.command, _BEDROCK_CONFIG, environ=_AWS)
+ROUTED = (COMBO, VERTEX, BEDROCK, TRANSLATED)
 SIMULATOR = Subject("the simulator", f"{_PYTHON} -m proxy simulate --port {{port}} --pace 0")
 
 

@@ -31,7 +31,7 @@ class Plan:
     routes: Sequence[Subject] = ROUTED
     rounds: int = 3
     sessions: int = 10
-    fleets: Sequence[int] = (200, 400, 600, 800)
+    fleets: Sequence[int] = (250, 500, 750)
     delay_ms: float = 25
     rates: Sequence[float] = (25, 100, 200, 400)
     workers: Sequence[int] = (1, 2, 4)
@@ -39,7 +39,7 @@ class Plan:
     sizes: Sequence[int] = (40, 400, 4000, 40000)
 
 
-QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(300,))
+QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(250,))
 
 
 @dataclass(frozen=True)
@@ -48,33 +48,33 @@ class Suite:
     plan: Plan
     tls: bool
     progress: Callable[[str], None]
-    others: Sequence[Subject] = field(default_factory=list)
+    others: Sequence[Subject]
+    rows: dict[str, list[Row]] = field(default_factory=dict)  # of the scenarios that have ended
 
-    def _results(self, rows: dict[str, list[Row]]) -> Results:
+    def results(self) -> Results:
         machine = (
             f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
         )
         about = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="seconds"), "seamline": __version__}
-        return {**about, "machine": machine, "load": asdict(self.load) | {"tls": self.tls}, "scenarios": rows}
+        return {**about, "machine": machine, "load": asdict(self.load) | {"tls": self.tls}, "scenarios": self.rows}
 
-    async def run_here(self) -> Results:
+    async def run_here(self) -> None:
         async with Lab.open(tls=self.tls) as lab:
-            return self._results({name: await getattr(self, f"_{name}")(lab) for name in self.plan.scenarios})
+            for name in self.plan.scenarios:
+                self.rows[name] = await getattr(self, f"_{name}")(lab)
 
-    async def run_against(self, endpoint: Endpoint) -> Results:
+    async def run_against(self, endpoint: Endpoint) -> None:
         """Another machine's CPU and memory cannot be seen from here, so this measures time only."""
-        target, named = Running(endpoint), {"subject": endpoint.url.shown}
-        rows: dict[str, list[Row]] = {name: [] for name in ("turn", "latency") if name in self.plan.scenarios}
+        target, subject = Running(endpoint), Subject(endpoint.url.shown)
         try:
-            if "turn" in rows:
+            if "turn" in self.plan.scenarios:
                 self.progress(f"turn: {self.load.agents} agents for {self.load.seconds:g} s")
-                rows["turn"].append({**named, **_pooled([await scenarios.turns(target, None, self.load)])})
-            for rate in self.plan.rates if "latency" in rows else ():
-                self.progress(f"latency: {rate:g} a second")
-                rows["latency"].append({**named, **await self._at_rate(target, None, rate)})
+                self.rows["turn"] = _named(subject, [_pooled([await scenarios.turns(target, None, self.load)])])
+            if "latency" in self.plan.scenarios:
+                self.progress("latency")
+                self.rows["latency"] = _named(subject, await self._at_each_rate(target, None))
         except (BadReplyError, OSError) as error:
-            raise BenchError(f"{endpoint.url.shown} failed: {error}") from None
-        return self._results(rows)
+            raise BenchError(f"{subject.name} failed: {error}") from None
 
     async def _sessions(self, lab: Lab) -> list[Row]:
         rows: list[Row] = []
@@ -110,11 +110,12 @@ class Suite:
         for subject in DIRECT, *nginx(), NATIVE, *self.others:
             self.progress(f"latency: {subject.name}")
             async with lab.run(subject) as running:
-                rows += _named(subject, [await self._at_rate(running, lab.upstream, rate) for rate in self.plan.rates])
+                rows += _named(subject, await self._at_each_rate(running, lab.upstream))
         return rows
 
-    async def _at_rate(self, subject: Running, upstream: Running | None, rate: float) -> Row:
-        return await scenarios.latency(subject, upstream, self.load, rate, self.load.seconds / 2)
+    async def _at_each_rate(self, subject: Running, upstream: Running | None) -> list[Row]:
+        seconds = self.load.seconds / 2
+        return [await scenarios.latency(subject, upstream, self.load, rate, seconds) for rate in self.plan.rates]
 
     async def _scaling(self, lab: Lab) -> list[Row]:
         self.progress("scaling")

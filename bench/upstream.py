@@ -14,9 +14,11 @@ import httptools
 
 from bench.agents import MODEL, STAMP, Order, stamp
 from proxy.server.process import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.simulator.clouds import aws_frame
 from proxy.wire.sse import encode_event
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_BEDROCK_HEAD = _HEAD.replace(b"text/event-stream", b"application/vnd.amazon.eventstream")
 _BUSY = b'{"type":"error","error":{"type":"overloaded_error","message":"Overloaded"}}'
 _FAULTS = ("529", "reset", "stall", "torn", "error")
 _SHARE_OF_FAULTS = 0.15
@@ -37,6 +39,13 @@ def _messages_stream(text: str, order: Order) -> tuple[bytes, bytes, bytes]:
         + encode_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": order.events})
         + encode_event("message_stop"),
     )
+
+
+def _bedrock_stream(text: str, order: Order) -> tuple[bytes, bytes, bytes]:
+    opening, delta, closing = (
+        b"".join(map(aws_frame, part.split(b"\n\n")[:-1])) for part in _messages_stream(text, order)
+    )
+    return opening, delta, closing
 
 
 def _chat_stream(text: str, order: Order) -> tuple[bytes, bytes, bytes]:
@@ -66,7 +75,9 @@ class _Upstream(asyncio.Protocol):
         self._is_paused = False
 
     def on_url(self, url: bytes) -> None:
-        self._format = _chat_stream if b"/chat/" in url else _messages_stream
+        self._head, self._format = _HEAD, _chat_stream if b"/chat/" in url else _messages_stream
+        if url.startswith(b"/model/"):
+            self._head, self._format = _BEDROCK_HEAD, _bedrock_stream
 
     def on_message_complete(self) -> None:
         order = Order.found_in(b"".join(self._pieces))
@@ -74,7 +85,7 @@ class _Upstream(asyncio.Protocol):
         self._stamps = order.mode == "stamped"
         padding = " " * 200_000 if order.mode == "bulky" else stamp().decode() if self._stamps else ""
         opening, delta, closing = map(_chunk, self._format(f" {order.nonce}{padding}", order))
-        steps = [_HEAD + opening, *[delta] * order.events, closing + b"0\r\n\r\n"]
+        steps = [self._head + opening, *[delta] * order.events, closing + b"0\r\n\r\n"]
         ending = "whole"
         if order.mode == "endless":
             steps, ending = [steps[0], *[_chunk(b"data: " + b"x" * 1_000_000)] * 2000], "reset"

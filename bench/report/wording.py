@@ -88,6 +88,17 @@ SECTIONS = {
             _LIMIT,
         ),
     ),
+    "shares": Section(
+        "What the ledger and the cache diagnosis cost",
+        "The same load, on a Seamline that reads its threads' CPU clocks on the way into each feature and on the way "
+        "out. The ledger's time includes pricing and its writer's thread. The parts and the whole come from one run.",
+        (
+            Column("part", "Part", "A feature, at its default settings.", "name"),
+            _TURNS,
+            _CPU._replace(meaning="Processor time spent in it, the kernel's share included."),
+            Column("percent", "% of a turn", "Its share of all the time that Seamline used."),
+        ),
+    ),
     "latency": Section(
         "First byte at a fixed arrival rate",
         "{transcript_kb} KB requests arrive on a schedule. Each is timed from when it was due, so that no stall is "
@@ -140,6 +151,31 @@ SECTIONS = {
             Column("first_turn_ms", "First turn ms", "The wait for the first byte, with a transcript never seen."),
             Column("next_turn_ms", "Next turn ms", "The same, one exchange later."),
             Column("peak_over_body", "Peak / body", "Memory's greatest growth, as a multiple of the request's size."),
+        ),
+    ),
+    "ledger": Section(
+        "Reading a large ledger",
+        "Reports are asked of a SQLite ledger through the management API, while another client's stream is open.",
+        (
+            Column("query", "Query", "What is asked for.", "name"),
+            Column("rows", "Rows", "The requests in the ledger.", "name"),
+            Column("samples", "Samples", "How often it was asked.", "note"),
+            Column("query_ms", "Answer ms", "The middle one's time."),
+            Column("gap_ms", "Longest gap ms", "The longest pause in the other client's stream meanwhile."),
+            Column("quiet_gap_ms", "With no query", "The same, with nothing asked: the machine's own noise."),
+        ),
+    ),
+    "rush": Section(
+        "A rush on one budget",
+        "Agents that share a key take turns until each is told that its budget is spent. Every turn uses all that it "
+        "reserved, which is the hardest case. The spend is counted from the answers, not from the ledger.",
+        (
+            Column("agents", "Agents", "How many rush at once.", "name"),
+            Column("workers", "Workers", "Seamline's processes, which share the budget through the ledger.", "name"),
+            _TURNS._replace(meaning="The turns that were answered."),
+            Column("budget_usd", "Budget $", "What the key may spend.", "note"),
+            Column("spent_usd", "Spent $", "What its turns cost.", "note"),
+            Column("overshoot", "Overshoot", "The excess, in turns. Seamline promises at most one for each worker."),
         ),
     ),
 }

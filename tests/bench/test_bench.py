@@ -79,6 +79,15 @@ async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_pat
     )
 
 
+async def test_a_failure_keeps_the_scenarios_that_had_ended(tmp_path):
+    only = "--only", "scaling", "--workers", "1", "--only", "size", "--sizes", "20"
+    status, _, errors = await bench(
+        "run", *TINY, *only, "--proxy", "gone=false {port} {upstream}", "--output", tmp_path
+    )
+    assert status == 2 and "gone never answered" in errors
+    assert list(json.loads((tmp_path / "results.json").read_text())["scenarios"]) == ["scaling"]
+
+
 async def test_nginx_verifies_the_upstreams_certificate():
     program("nginx")
     async with Lab.open(tls=True) as lab:
