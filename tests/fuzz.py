@@ -20,18 +20,29 @@ from msgspec.structs import replace
 with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
     from proxy.errors import ApiError
     from proxy.outline.read import MisfitError, read_request
+    from proxy.repairs.healing import HEALS, Refusal, diagnose
     from proxy.stream.joiner import Joiner
     from proxy.stream.message import assemble
     from proxy.stream.pairing import Watch
     from proxy.translate.formats import FORMATS
+    from proxy.wire import pictures
     from proxy.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
-    from tests.support.blocks import advises, asks, thought, tool_use
+    from tests.support.blocks import advises, asks, png, thought, tool_use
     from tests.support.events import chat_stream, openai_stream, stream
     from tests.support.mending import plan, table_for
-    from tests.support.transcripts import damaged_turns, odd_json
+    from tests.support.transcripts import damaged_turns, odd_json, refused_turns
 
 GATEWAY = table_for('[providers.gateway]\nbase_url = "http://127.0.0.1:1"\ntool_search = "expand"')
 REQUESTS = [odd_json(damaged_turns(rng)[-1], rng) for rng in map(random.Random, range(60))]
+REFUSED = [odd_json(refused_turns(rng)[0], rng) for rng in map(random.Random, range(30))]
+REFUSALS = (
+    "Invalid `signature` in `thinking` block; `tool_use` ids must be unique; text content blocks must be non-empty",
+    "The final block in an assistant message cannot be `thinking`; Could not process image",
+    "Tool reference 'tool_search_tool_bm25' not found; Could not find search result for citation index",
+    "cache_control may not be specified within `tool_result.content`; Invalid document index in document citation",
+    "image dimensions exceed max allowed size: 2000 pixels",
+    "image exceeds 5 MB maximum: 99 bytes > 50 bytes",
+)
 OUTLINES = [read_request(body)[0] for body in REQUESTS]
 STREAMS = [
     b"".join(stream(*blocks)).replace(b"\n", newline)
@@ -75,6 +86,22 @@ def request(data):
     once = plan(data)[1]
     json.loads(once)
     assert plan(once)[1] is once
+
+
+def heals(data):
+    """Whatever a refusal teaches can be applied, and the result is JSON that needs no further mend."""
+    if outline(data) is None:
+        return
+    draft = plan(data)[0].draft
+    for words in REFUSALS:
+        once = plan(data, lessons=diagnose(Refusal(400, words, "", draft, {}), HEALS, injected=False))[1]
+        json.loads(once)
+        assert plan(once)[1] is once
+
+
+def image_files(data):
+    """No file makes the readers of image headers raise."""
+    assert (pictures.longest_side(data) or 0) >= 0 and pictures.is_whole(data) in (True, False)
 
 
 def outline(data, previous=None):
@@ -127,6 +154,8 @@ def mutate(data, most, seed):
 TARGETS = {
     "splicer": (splicer, [rb'{ "a" : [1, "]\\"], "\u0062": {"c": -1e2} }', b'[ {"a":1} , "x",null ]']),
     "request": (request, REQUESTS),
+    "heals": (heals, REFUSED),
+    "images": (image_files, [png(), b"GIF89a\1\0\1\0\0;", b"\xff\xd8\xff\xe0\0\2\xff\xc0", b"RIFF\0\0\0\0WEBPVP8X"]),
     "events": (events, STREAMS),
     "answers": (answers, ANSWERS),
 }

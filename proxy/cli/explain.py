@@ -10,45 +10,63 @@ from rich.console import Console
 from rich.text import Text
 
 from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
-from proxy.config.schema import Config
+from proxy.cli.explain_miss import explain_miss
 from proxy.errors import ApiError
 from proxy.policy.explain import Explanation, explain
 from proxy.routing.table import RoutingTable
+from proxy.simulator.messages import refusal_of
 
 
 @app.command("explain")
 def explain_command(
     file: Annotated[str, typer.Argument(help="A saved request body, or - for standard input.")],
+    after: Annotated[
+        str | None, typer.Argument(help="A later request: say why it would miss what the first one cached.")
+    ] = None,
     config: ConfigFile = None,
     upstream: Upstream = None,
     first_party: FirstParty = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     output: Annotated[str | None, typer.Option("--output", "-o", help="Write the mended body here, or to -.")] = None,
 ) -> None:
-    """Say what would change in a saved request, and why. Sends nothing. Exits 0 if healthy, 1 if damaged."""
-    is_healthy = explain_file(file, source_of(config, upstream, first_party).load(), as_json=as_json, output=output)
-    raise typer.Exit(0 if is_healthy else 1)
-
-
-def explain_file(file: str, config: Config, *, as_json: bool, output: str | None) -> bool:
-    """True if the request is healthy."""
-    name = "standard input" if file == "-" else file
-    try:
-        explanation = explain(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), RoutingTable(config))
-        if output == "-":
-            sys.stdout.buffer.write(explanation.body)
-        elif output is not None:
-            Path(output).write_bytes(explanation.body)
-    except OSError as error:
-        raise ApiError(400, f"{error.filename or name}: {error.strerror}.") from None
-    except ApiError as error:
-        raise ApiError(400, f"{name}: {error}") from None
+    """Say what would change in a saved request, and why. Sends nothing. Exits 0 if healthy, 1 if not."""
+    if after is not None and output is not None:
+        raise ApiError(400, "--output writes one mended request, so it takes one file.")
+    if file == after == "-":
+        raise ApiError(400, "Only one of the two requests can come from standard input.")
+    table = RoutingTable(source_of(config, upstream, first_party).load())
+    explanation = _explain_file(file, table)
+    if after is not None:
+        holds = explain_miss(explanation.planned, _explain_file(after, table).planned, as_json=as_json)
+        raise typer.Exit(0 if holds else 1)
+    if output is not None:
+        _write(explanation.body, output)
     stream = sys.stderr if output == "-" else sys.stdout
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(explanation.report())).decode(), file=stream)
     else:
         _print(explanation, Console(file=stream, highlight=False, soft_wrap=True))
-    return explanation.is_healthy
+    raise typer.Exit(0 if explanation.is_healthy else 1)
+
+
+def _explain_file(file: str, table: RoutingTable) -> Explanation:
+    name = "standard input" if file == "-" else file
+    try:
+        return explain(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), table, judge=refusal_of)
+    except OSError as error:
+        raise ApiError(400, f"{name}: {error.strerror}.") from None
+    except ApiError as error:
+        raise ApiError(400, f"{name}: {error}") from None
+
+
+def _write(body: bytes, output: str) -> None:
+    try:
+        if output == "-":
+            sys.stdout.buffer.write(body)
+        else:
+            Path(output).write_bytes(body)
+    except OSError as error:
+        raise ApiError(400, f"{output}: {error.strerror}.") from None
 
 
 def _print(explanation: Explanation, console: Console) -> None:
@@ -58,8 +76,14 @@ def _print(explanation: Explanation, console: Console) -> None:
         console.print(Text(f"  before: {finding.before or '(nothing)'}", "dim"))
         console.print(Text(f"  after:  {finding.after or '(removed)'}\n"))
     mends = sum(finding.damage for finding in explanation.findings)
+    target, refusal = explanation.target, explanation.refusal
     if mends:
-        verdict = f"Damaged: {mends} mend{'s' * (mends > 1)} before it goes to {explanation.target}."
-    else:
-        verdict = f"Healthy: no rule changes it on its way to {explanation.target}."
-    console.print(Text(verdict, "bold"))
+        console.print(Text(f"Damaged: {mends} mend{'s' * (mends > 1)} before it goes to {target}.", "bold"))
+    elif refusal is None:
+        console.print(Text(f"Healthy: no rule changes it on its way to {target}.", "bold"))
+    if refusal is not None:
+        opening = "Even so" if mends else "No rule mends it, but"
+        console.print(Text(f"Refused: {opening} the simulator expects {target} to say:", "bold"))
+        console.print(Text(f"  {refusal if refusal.isprintable() else ascii(refusal)}"))
+    for cause in explanation.heals:
+        console.print(Text(f"Seamline would heal that and send it again ({cause})."))

@@ -20,15 +20,15 @@ LONGEST_CALL_NAME = 200
 _ABSENT = Raw()
 _EMPTY_STRING = Raw(b'""')
 _CALL = m.CONTENT | m.CALL
+_SERVER_HALF = m.SERVER_CALL | m.SERVER_RESULT
 _is_client_id = re.compile(r"[a-zA-Z0-9_-]+").fullmatch
-_BLANK_JSON = re.compile(
+_is_blank = re.compile(
     rb'"(?:[ ]|\\[ntrf]|\\u00(?:0[9a-dA-D]|20|[aA]0)|\xc2\xa0|\xe2\x80[\x80-\x8a]|\xe3\x80\x80)*+"'
-)
-_NOTHING = re.compile(rb'|null|""|\[\s*+\]')
-_EMPTY_OBJECT = re.compile(rb"\{\s*+\}")
-_MINTED = re.compile(b'"' + re.escape(marks.SIGNATURE_PREFIX.encode()))
-_ARRAY, _OBJECT, _STRING = re.compile(rb"\["), re.compile(rb"\{"), re.compile(rb'"')
-_is_object = _OBJECT.match
+).fullmatch
+_is_nothing = re.compile(rb'|null|""|\[\s*+\]').fullmatch
+_is_empty_object = re.compile(rb"\{\s*+\}").fullmatch
+_is_minted = re.compile(b'"' + re.escape(marks.SIGNATURE_PREFIX.encode())).match
+_is_array, _is_object, _is_string = (re.compile(start).match for start in (rb"\[", rb"\{", b'"'))
 
 
 class Marker(Struct, gc=False):
@@ -136,6 +136,7 @@ _decode_tools = msgspec.json.Decoder(list[WireTool] | None).decode
 
 # Shared by every message that has one, which keeps cached outlines small.
 _PLAIN_TEXT = Block("text", m.CONTENT)
+_BLANK_TEXT = Block("text", m.CONTENT | m.BLANK)
 _SOURCES = {
     "web_search_tool_result": Sources(searches=1),
     "web_fetch_tool_result": Sources(documents=1),
@@ -153,10 +154,11 @@ def read_message(source: bytes | Raw) -> Message:
     content = wire.content
     if NEEDS_CHECK and len(source) > DEEPEST and len(source) - _flat_bytes(content) > DEEPEST:
         check_nesting(source, 2)
+    blocks: tuple[Block, ...]
     if isinstance(content, str):
-        blocks = [Block("text", m.CONTENT | m.BLANK) if content.isspace() else _PLAIN_TEXT] if content else []
+        blocks = (_BLANK_TEXT if content.isspace() else _PLAIN_TEXT,) if content else ()
     else:
-        blocks = [_digest(block) for block in content]
+        blocks = (_digest(content[0]),) if len(content) == 1 else tuple([_digest(block) for block in content])
     traits = 0
     calls, answers = [], []
     for block in blocks:
@@ -174,10 +176,10 @@ def read_message(source: bytes | Raw) -> Message:
             traits |= m.UNPAIRED
     if not blocks or (traits & m.BLANK and all(block.traits & m.BLANK for block in blocks)):
         traits |= m.EMPTY
-    if traits & (m.SERVER_CALL | m.SERVER_RESULT):
+    if traits & _SERVER_HALF:
         traits |= _server_traits(wire.role, blocks, source, traits)
-    configures = not _NOTHING.fullmatch(wire.output_config) if wire.output_config else False
-    return Message(wire.role, tuple(blocks), traits, tuple(calls), tuple(answers), configures, bool(wire.clear_at))
+    configures = not _is_nothing(wire.output_config) if wire.output_config else False
+    return Message(wire.role, blocks, traits, tuple(calls), tuple(answers), configures, bool(wire.clear_at))
 
 
 def _flat_bytes(content: str | list[_WireBlock]) -> int:
@@ -186,7 +188,7 @@ def _flat_bytes(content: str | list[_WireBlock]) -> int:
         return len(content)
     size = 0
     for block in content:
-        if _STRING.match(value := block.content or block.text):
+        if _is_string(value := block.content or block.text):
             size += len(value)
     return size
 
@@ -196,7 +198,7 @@ def read_block(raw: bytes) -> Block:
 
 
 def read_system(source: bytes | Raw) -> tuple[Block, ...]:
-    return tuple(map(_digest, _decode_blocks(source))) if _ARRAY.match(source) else ()
+    return tuple(map(_digest, _decode_blocks(source))) if _is_array(source) else ()
 
 
 def read_tools(source: bytes | Raw) -> tuple[Tool, ...]:
@@ -218,9 +220,9 @@ def read_tool(raw: bytes) -> Tool:
 def _digest(wire: _WireBlock) -> Block:
     kind = wire.type
     if kind == "text":
-        if _BLANK_JSON.fullmatch(wire.text):
+        if _is_blank(wire.text):
             block = Block("text", m.CONTENT | m.BLANK | (m.EMPTY if len(wire.text) == 2 else 0))
-        elif wire.citations and _ARRAY.match(wire.citations):
+        elif wire.citations and _is_array(wire.citations):
             block = _digest_cited(wire.citations)
         elif wire.cache_control is None:
             return _PLAIN_TEXT
@@ -238,7 +240,7 @@ def _digest(wire: _WireBlock) -> Block:
         block = _digest_result(wire)
     elif kind in ("thinking", "redacted_thinking"):
         seal = wire.signature if kind == "thinking" else wire.data
-        traits = m.UNSIGNED if _NOTHING.fullmatch(seal) else m.MINTED if _MINTED.match(seal) else 0
+        traits = m.UNSIGNED if _is_nothing(seal) else m.MINTED if _is_minted(seal) else 0
         block = Block(kind, m.CONTENT | m.THINKING | traits, seal=zlib.crc32(seal))
     elif kind in ("tool_addition", "tool_removal"):
         block = _digest_tool_change(wire)
@@ -268,7 +270,7 @@ def _digest_cited(source: Raw) -> Block:
 
 
 def _digest_other(wire: _WireBlock) -> Block:
-    block = Block(wire.type, m.CONTENT | (0 if _NOTHING.fullmatch(wire.tool_changes) else m.HIDDEN_TOOLS))
+    block = Block(wire.type, m.CONTENT | (0 if _is_nothing(wire.tool_changes) else m.HIDDEN_TOOLS))
     if wire.type == "image":
         block.traits |= _image_traits(wire.source)
     elif wire.type in _SOURCES:
@@ -291,9 +293,9 @@ def _image_traits(source: _Source | _Other) -> int:
 def _digest_result(wire: _WireBlock) -> Block:
     call_id = wire.tool_use_id if type(wire.tool_use_id) is str else ""
     block = Block("tool_result", m.RESULT | m.RUNNING if wire.status == "running" else m.RESULT, call_id)
-    if _ARRAY.match(wire.content):
+    if _is_array(wire.content):
         _digest_parts(block, _decode_parts(wire.content), is_error=bool(wire.is_error))
-    elif wire.is_error and _NOTHING.fullmatch(wire.content):
+    elif wire.is_error and _is_nothing(wire.content):
         block.traits |= m.EMPTY
     return block
 
@@ -304,7 +306,7 @@ def _digest_parts(result: Block, parts: list[_Part], *, is_error: bool) -> None:
     for part in parts:
         if part.type != "text" or part.cache_control is not None:
             is_plain = False
-        if _BLANK_JSON.fullmatch(part.text):
+        if _is_blank(part.text):
             traits |= m.BLANK
     result.traits |= traits
     if is_plain:
@@ -341,7 +343,7 @@ def _digest_server_call(wire: _WireBlock) -> Block:
         return block
     odd_id = not advisor_shape.is_server_id(wire.id)
     if block.name == advisor_shape.NAME:
-        block.traits |= m.ADVISOR | (m.MALFORMED if odd_id or not _EMPTY_OBJECT.fullmatch(wire.input) else 0)
+        block.traits |= m.ADVISOR | (m.MALFORMED if odd_id or not _is_empty_object(wire.input) else 0)
     elif block.name.startswith("tool_search_tool_"):
         block.traits |= m.SEARCH
     if odd_id:
@@ -356,11 +358,11 @@ def _digest_server_result(wire: _WireBlock) -> Block:
         block.sources = _SOURCES[wire.type]
     elif wire.type == "tool_search_tool_result":
         block.traits |= m.SEARCH
-        if _OBJECT.match(wire.content):
+        if _is_object(wire.content):
             block.references = tuple(part.tool_name for part in _decode_search(wire.content).tool_references or ())
     elif wire.type == advisor_shape.RESULT_TYPE:
-        content = fields(wire.content) if _OBJECT.match(wire.content) else {}
-        block.name = msgspec.json.decode(content["type"]) if _STRING.match(content.get("type", b"")) else ""
+        content = fields(wire.content) if _is_object(wire.content) else {}
+        block.name = msgspec.json.decode(content["type"]) if _is_string(content.get("type", b"")) else ""
         block.traits |= m.ADVISOR | _variant_traits(block.name, content)
         if not advisor_shape.is_server_id(block.id):
             block.traits |= m.MALFORMED
@@ -370,7 +372,7 @@ def _digest_server_result(wire: _WireBlock) -> Block:
 def _variant_traits(variant: str, content: dict[str, Raw]) -> int:
     if variant not in advisor_shape.VARIANT_FIELDS:
         return m.UNKNOWN_VARIANT if variant else m.MALFORMED
-    if not _STRING.match(content.get(advisor_shape.VARIANT_FIELDS[variant], b"")):
+    if not _is_string(content.get(advisor_shape.VARIANT_FIELDS[variant], b"")):
         return m.MALFORMED
     padded = 0 if content.keys() <= advisor_shape.content_fields(variant) else m.PADDED
     return padded | (m.REDACTED if variant == "advisor_redacted_result" else 0)
@@ -381,7 +383,7 @@ def _server_traits(role: str, blocks: Sequence[Block], source: bytes | Raw, trai
     found = 0 if role == "assistant" else m.LOOSE
     waiting: set[str] = set()
     for block in blocks:
-        if block.traits & (m.SERVER_CALL | m.SERVER_RESULT):
+        if block.traits & _SERVER_HALF:
             if (block.id in waiting) == bool(block.traits & m.SERVER_CALL):
                 found |= m.LOOSE
             waiting ^= {block.id}

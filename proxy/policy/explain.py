@@ -1,5 +1,6 @@
 """Says what would change in a saved request, and why. It sends nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
@@ -11,12 +12,13 @@ from proxy.outline import advisor_shape
 from proxy.outline.draft import Draft
 from proxy.outline.model import Message
 from proxy.outline.read import MisfitError, read_request
-from proxy.policy.plan import Ask, plan_attempt
+from proxy.policy.plan import Ask, Plan, plan_attempt
 from proxy.policy.reasons import WHY
-from proxy.repairs.rules import LONE_SURROGATE, RULE_NAMES
+from proxy.repairs.healing import NO_LESSONS, Refusal, diagnose
+from proxy.repairs.rules import LONE_SURROGATE, RULE_NAMES, repair
 from proxy.routing.choice import allowed_targets
-from proxy.routing.table import UNLIMITED, RoutingTable
-from proxy.wire.splice import items
+from proxy.routing.table import UNLIMITED, RoutingTable, Target
+from proxy.wire.splice import encode, items
 from proxy.wire.text import decode_file, lone_surrogates, read_object
 
 _LONGEST_STRING = 60
@@ -33,21 +35,36 @@ class Finding(msgspec.Struct):
     damage: bool  # false for a policy, such as injection
 
 
+Judge = Callable[[bytes, tuple[str, ...]], tuple[int, str] | None]
+"""The simulator's verdict on a body and its betas. It is passed in, because no layer below the commands imports it."""
+
+
 @dataclass
 class Explanation:
-    target: str
+    planned: tuple[Ask, Plan, Target]
     findings: list[Finding]
-    body: bytes  # as it would be sent
+    refusal: str | None  # what the API would say to it as it is sent
+    heals: list[str]  # the causes under which that refusal would be healed
+
+    @property
+    def target(self) -> str:
+        return self.planned[2].name
+
+    @property
+    def body(self) -> bytes:
+        """As it would be sent."""
+        return b"".join(self.planned[1].request.body)
 
     @property
     def is_healthy(self) -> bool:
-        return not any(finding.damage for finding in self.findings)
+        return self.refusal is None and not any(finding.damage for finding in self.findings)
 
     def report(self) -> dict[str, Any]:
-        return {"healthy": self.is_healthy, "target": self.target, "findings": self.findings}
+        verdict = {"healthy": self.is_healthy, "refusal": self.refusal, "heals": self.heals}
+        return {**verdict, "target": self.target, "findings": self.findings}
 
 
-def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = None) -> Explanation:
+def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = None, *, judge: Judge) -> Explanation:
     """With no `betas`, the client is taken to have sent those that it needs: a saved body does not show them."""
     try:
         body = decode_file(data).encode()
@@ -63,7 +80,7 @@ def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = No
 
     def observe(rule: str, before: Draft, after: Draft) -> None:
         for path, old, new in _differences(original, before, after):
-            findings.append(Finding(path, rule, WHY[rule], _preview(old), _preview(new), rule in RULE_NAMES))
+            findings.append(Finding(path, rule, WHY.get(rule, ""), _preview(old), _preview(new), rule in RULE_NAMES))
 
     ask = Ask(body, outline, replaced, (advisor_shape.BETA,) if betas is None else betas, UNLIMITED, route.lane)
     if table.server.repair != "on":
@@ -72,7 +89,26 @@ def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = No
     plan = plan_attempt(ask, table, target, observer=observe)
     if plan.faults:
         raise next(iter(plan.faults.values()))
-    return Explanation(target.name, findings, b"".join(plan.request.body))
+    refusal = _refusal(plan.draft.copy(), target, judge)
+    if refusal is None:
+        return Explanation((ask, plan, target), findings, None, [])
+    heals = diagnose(refusal, target.provider.heals, injected=False)
+    return Explanation((ask, plan, target), findings, refusal.message, list(heals))
+
+
+def _refusal(sent: Draft, target: Target, judge: Judge) -> Refusal | None:
+    """The judge knows the Messages API alone, so it is not shown what a gateway may well take."""
+    if sent.is_translated:
+        return None
+    is_strict = target.provider.capabilities.is_strict
+    if not is_strict:
+        repair(sent, first_party=True)
+    sent.set_member("model", encode(target.model))
+    verdict = judge(b"".join(sent.render()), sent.betas)
+    is_unknown_model = verdict is not None and verdict[0] == 404
+    if verdict is None or (is_unknown_model and (not is_strict or "claude" in target.model)):
+        return None
+    return Refusal(*verdict, "", sent, NO_LESSONS)
 
 
 def _surrogate_finding(body: bytes, position: int, draft: Draft) -> Finding:

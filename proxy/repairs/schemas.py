@@ -7,7 +7,7 @@ from proxy.wire.splice import edit_object, encode, field, fields, items
 
 _UNIONS = ("allOf", "anyOf", "oneOf")
 # A tool may refer to one large definition from every branch, or to itself. This keeps the work linear in its size.
-_MOST_READINGS = 50
+_MOST_READINGS = 20
 
 
 def remove_duplicate_tools(draft: Draft) -> int:

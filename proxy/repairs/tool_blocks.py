@@ -9,6 +9,7 @@ from proxy.repairs.references import referenced_name
 from proxy.repairs.removal import edit_blocks, edit_parts, parts_of
 from proxy.repairs.server_pairs import calls_waiting, server_pairs
 from proxy.wire.splice import encode, field
+from proxy.wire.text import read_object
 
 _MOVABLE = ("image", "document", "search_result")
 
@@ -53,7 +54,7 @@ def part_as_text(part: Block) -> Block:
     if part.type == "tool_reference":
         text = f"Tool found: {referenced_name(part.raw)}"
     elif part.type == "browser_state":
-        text = edit_block(part, cache_control=None).raw.decode()
+        text = encode(read_object(edit_block(part, cache_control=None).raw), order="sorted").decode()
     else:
         text = f"({part.type} omitted)"
     return with_marker_of(part, text_block(text))

@@ -9,7 +9,7 @@ from proxy.simulator.check_contents import check_contents, check_picky
 from proxy.simulator.check_history import check_history
 from proxy.simulator.check_request import check_fields, check_markers, check_tools
 from proxy.simulator.script import ADVICE, Reply, directives, pieces, write_reply
-from proxy.simulator.seals import Chain, check_seals
+from proxy.simulator.seals import ANY_ACCOUNT, BINDING_BETA, Chain, check_seals
 from proxy.simulator.transcript import Json, RefusalError, Transcript
 
 
@@ -29,8 +29,19 @@ def judge(
         return transcript, check_seals(transcript, betas, account)
     except KeyError as error:
         raise RefusalError(f"{error.args[0]}: Field required") from None
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, IndexError):
         raise RefusalError("Input does not have the expected type") from None
+
+
+def refusal_of(body: bytes, betas: tuple[str, ...]) -> tuple[int, str] | None:
+    """The status and words with which a saved request would be refused."""
+    try:
+        judge(json.loads(body), [*betas, BINDING_BETA], ANY_ACCOUNT)
+    except RefusalError as error:
+        return error.status, str(error)
+    except (ValueError, RecursionError) as error:
+        return 400, f"The request body is not valid JSON: {error}"
+    return None
 
 
 def answer(transcript: Transcript, chain: Chain, cache: PromptCache, account: str) -> tuple[Json, Reply]:

@@ -15,7 +15,8 @@ _OURS = "Sim1"
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]+=*")
 _THINKING, _ACCOUNT, _PREFIX, _LINK = (slice(start, start + 16) for start in range(len(_OURS), 68, 16))
 _NO_THINKING = "0" * 16
-_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+ANY_ACCOUNT = "*"  # for a saved request, which does not show its key
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 def _short_hash(text: str) -> str:
@@ -67,7 +68,7 @@ def check_seals(transcript: Transcript, betas: list[str], account: str) -> Chain
     """Returns the chain at the end of the transcript, from which new thinking is signed."""
     chain = Chain(transcript, account)
     binding = (transcript.request.get("thinking") or {}).get("block_binding")
-    need(not binding or _BINDING_BETA in betas, "thinking.block_binding: Extra inputs are not permitted")
+    need(not binding or BINDING_BETA in betas, "thinking.block_binding: Extra inputs are not permitted")
     drops = (binding or {}).get("prefix_mismatch_behavior") == "drop_block"
     is_strict = Model(transcript.model).binds_thinking and not drops and not transcript.is_partial
     for turn in transcript.turns:
@@ -87,7 +88,10 @@ def check_seals(transcript: Transcript, betas: list[str], account: str) -> Chain
             elif block["type"] == "advisor_tool_result":
                 sealed = block["content"].get("encrypted_content", "")
                 is_readable = not sealed.startswith(_OURS) or sealed.startswith(_OURS + _short_hash(account))
-                need(is_readable, f"{path}: Advisor tool result content could not be processed.")
+                need(
+                    is_readable or account == ANY_ACCOUNT,
+                    f"{path}: Advisor tool result content could not be processed.",
+                )
             chain.add(turn.role, block)
     return chain
 

@@ -1,6 +1,9 @@
 """Requests and their parts, briefly."""
 
+import base64
 import json
+import struct
+import zlib
 
 from proxy.outline.advisor_shape import BETA
 
@@ -9,6 +12,8 @@ OPUS = "claude-opus-4-8"
 ADVISOR_TOOL = {"type": "advisor_20260301", "name": "advisor", "model": OPUS}
 SEARCH_TOOL = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
 WEB_TOOL = {"type": "web_search_20250305", "name": "web_search"}
+DOCUMENT = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "A page."}}
+FALLBACK = {"type": "fallback", "from": {"model": "claude-fable-5"}, "to": {"model": OPUS}}
 HEADERS = {"x-api-key": "caller-secret", "anthropic-version": "2023-06-01", "anthropic-beta": BETA}
 
 
@@ -67,9 +72,33 @@ def searched(*names, call_id="srvtoolu_search"):
     return [server_use(SEARCH_TOOL["name"], call_id, {"query": "x"}), result]
 
 
-def browsed(call_id="srvtoolu_web"):
-    result = {"type": "web_search_tool_result", "tool_use_id": call_id, "content": []}
+def browsed(call_id="srvtoolu_web", *urls):
+    hits = [{"type": "web_search_result", "url": url} for url in urls]
+    result = {"type": "web_search_tool_result", "tool_use_id": call_id, "content": hits}
     return [server_use("web_search", call_id, {"query": "x"}), result]
+
+
+def citing(text, *sources):
+    """Each source is an address, or a document's number."""
+    web, page = {"type": "web_search_result_location"}, {"type": "char_location"}
+    return say(text) | {
+        "citations": [web | {"url": at} if isinstance(at, str) else page | {"document_index": at} for at in sources]
+    }
+
+
+def png(width=1, height=1, comment=b""):
+    def chunk(kind, data):
+        return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    chunks = chunk(b"IHDR", struct.pack(">II5B", width, height, 8, 0, 0, 0, 0)) + chunk(b"tEXt", comment)
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunks + chunk(b"IDAT", zlib.compress(bytes(width + 1) * height)) + chunk(b"IEND", b"")
+    )
+
+
+def picture(data, kind="png"):
+    source = {"type": "base64", "media_type": f"image/{kind}", "data": base64.b64encode(data).decode()}
+    return {"type": "image", "source": source}
 
 
 def change(kind, name):

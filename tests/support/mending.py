@@ -6,6 +6,7 @@ from proxy.config.load import Source
 from proxy.outline.advisor_shape import BETA
 from proxy.outline.read import read_request
 from proxy.policy.plan import Ask, plan_attempt
+from proxy.repairs.healing import HEALS, NO_LESSONS, Refusal, diagnose
 from proxy.routing.table import UNLIMITED, RoutingTable
 from proxy.simulator.messages import judge
 from proxy.simulator.transcript import RefusalError
@@ -40,3 +41,16 @@ def refusal(request, betas=(BETA,), **options):
     except RefusalError as error:
         return str(error)
     return None
+
+
+def healed(request, table=FIRST_PARTY, lessons=NO_LESSONS, host=refusal):
+    """What the host accepts in the end, the lessons, and how many resends that took."""
+    for resends in range(8):
+        made, body = plan(request, table, lessons=lessons)
+        error = host(json.loads(body))
+        if error is None:
+            return json.loads(body), lessons, resends
+        learned = diagnose(Refusal(400, error, "", made.draft, lessons), HEALS, injected=False)
+        assert learned, error
+        lessons = {**lessons, **learned}
+    raise AssertionError(error)

@@ -5,6 +5,7 @@ import json
 
 from tests.support.blocks import (
     ADVISOR_TOOL,
+    DOCUMENT,
     SEARCH_TOOL,
     WEB_TOOL,
     advises,
@@ -12,11 +13,14 @@ from tests.support.blocks import (
     asks,
     browsed,
     change,
+    citing,
     function,
     human,
     marked,
     model,
     notice,
+    picture,
+    png,
     refers,
     say,
     searched,
@@ -53,6 +57,8 @@ class Writer:
         for _ in range(self.rng.randint(0, 3)):
             blocks += self.maybe(thought(), chance=0.5)
             choices = [self.advice(), searched("Late", call_id=self.new_id()), browsed(self.new_id()), ["Working."]]
+            url = self.new_id("https://example.com/")
+            choices.append([*browsed(self.new_id(), url), citing("Cited.", url)])
             blocks += self.rng.choice(choices)
         return blocks
 
@@ -64,7 +70,10 @@ class Writer:
             ids = [self.new_id("toolu") for _ in range(self.rng.randint(1, 3))]
             pending = self.maybe(*self.advice(), chance=0.2)
             messages.append(model(*late, *self.content(), *pending[:1], *map(tool_use, ids)))
-            contents = (self.rng.choice([self.precious(), [say(self.precious())], [refers("Late")]]) for _ in ids)
+            contents = (
+                self.rng.choice([self.precious(), [say(self.precious())], [refers("Late")], [picture(png())]])
+                for _ in ids
+            )
             messages.append(human(*map(tool_result, ids, contents), *([] if pending else self.maybe(self.precious()))))
             late = pending[1:]
         return [*messages, model(*late, *self.content(), "Done.")]
@@ -93,6 +102,16 @@ class Writer:
                 ("assistant", [thought("seamline.v1.e30=")]),
                 ("assistant", [tool_use(bad)]),
                 ("assistant", [say("")]),
+                ("assistant", searched("Late", call_id=bad)[1:]),
+                ("assistant", [*browsed(bad, bad)[1:], citing(self.precious(), bad)]),
+                ("assistant", [citing(self.precious(), 99)]),
+                ("assistant", [{"type": "compaction", "content": ""}]),
+                ("assistant", [tool_use(bad, "x" * 201)]),
+                ("assistant", [tool_use(bad, arguments=self.precious())]),
+                ("assistant", [tool_use(bad) | {"toolset_name": "browser"}]),
+                ("user", [picture(png(), "gif")]),
+                ("user", [picture(b"")]),
+                ("user", [tool_result(bad, [{"type": "browser_state", "tabs": []}])]),
                 ("user", [say("")]),
                 ("user", [tool_result(bad, self.precious())]),
             ]
@@ -128,13 +147,18 @@ class Writer:
         if not results:
             return
         result = self.rng.choice(results)
-        how = self.rng.randrange(4)
+        how = self.rng.randrange(6)
         if how < 2:
             old = result["tool_use_id"]
             new = f"functions.{old}:0" if how else self.rng.choice(results)["tool_use_id"]
             for block, key in itertools.product(blocks, ("id", "tool_use_id")):
                 if block.get(key) == old:
                     block[key] = new
+        elif how == 4:
+            parts = [say(self.precious()), picture(png(), "jpeg"), picture(b""), DOCUMENT, refers("Late")]
+            result |= {"content": self.rng.sample(parts, self.rng.randint(1, 4)), "is_error": True}
+        elif how == 5:
+            result["toolset_name"] = "browser"
         else:
             result |= (
                 {"content": [refers("Gone")], "is_error": False} if how == 2 else {"content": "", "is_error": True}
@@ -142,6 +166,22 @@ class Writer:
 
     def _intrude(self, exchange):
         self._message(exchange, "user")["content"].insert(0, say(self.precious()))
+
+    def offend(self, exchange):
+        """Add one fault that only a refusal shows."""
+        bad = self.new_id()
+        self.rng.choice(
+            [
+                lambda: exchange[0]["content"].append(picture(b"<html>%b" % bad.encode())),
+                lambda: exchange[0]["content"].append(picture(png(8001, comment=bad.encode()))),
+                lambda: exchange[-1]["content"].append(thought()),
+                lambda: exchange[-1]["content"].extend([*browsed(bad, "listed"), citing(self.precious(), bad)]),
+                lambda: exchange[-1]["content"].extend([*searched(SEARCH_TOOL["name"], call_id=bad), say("Found.")]),
+                lambda: exchange.extend(
+                    [model(tool_use(bad)), human(tool_result(bad, [marked(say(self.precious()))])), model("Done.")]
+                ),
+            ]
+        )()
 
     def mark(self, messages):
         blocks = [(m["content"], n) for m in messages for n, b in enumerate(m["content"]) if b["type"] != "thinking"]
@@ -169,7 +209,22 @@ def damaged_turns(rng):
         messages += exchange
     messages.append(human("Next"))
     writer.mark(messages)
-    return [ask(*messages[:end], tools=TOOLS) for end in (*ends, len(messages))]
+    union = function(
+        "Either", input_schema={"oneOf": [{"properties": {"a": {}}}, {"$ref": "#/$defs/b"}], "$defs": {"b": {}}}
+    )
+    tools = [*TOOLS, *writer.maybe(union, chance=0.1), *writer.maybe(function("Late"), chance=0.1)]
+    return [ask(*messages[:end], tools=tools) for end in (*ends, len(messages))]
+
+
+def refused_turns(rng):
+    """Two successive requests, whose faults a picky host refuses."""
+    writer = Writer(rng)
+    exchanges = [writer.exchange() for _ in range(rng.randint(1, 3))]
+    for _ in range(rng.randint(1, 4)):
+        writer.offend(rng.choice(exchanges))
+    prompt = human("[sim: picky]")
+    messages = [*itertools.chain(*exchanges), prompt]
+    return ask(*messages, tools=TOOLS), ask(*messages, model("Done."), *writer.exchange(), prompt, tools=TOOLS)
 
 
 def odd_json(value, rng):
