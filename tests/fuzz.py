@@ -20,6 +20,7 @@ from msgspec.structs import replace
 with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
     from proxy.errors import ApiError
     from proxy.outline.read import MisfitError, read_request
+    from proxy.providers.bedrock import Frames
     from proxy.repairs.healing import HEALS, Refusal, diagnose
     from proxy.stream.joiner import Joiner
     from proxy.stream.message import assemble
@@ -29,6 +30,7 @@ with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
     from proxy.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
     from tests.support.blocks import advises, asks, png, thought, tool_use
     from tests.support.events import chat_stream, openai_stream, stream
+    from tests.support.frames import exception_frame, frame, framed, strings
     from tests.support.mending import plan, table_for
     from tests.support.transcripts import damaged_turns, odd_json, refused_turns
 
@@ -57,6 +59,10 @@ ANSWERS = [
     b"".join(chat_stream(THOUGHT, {"content": "b"}, {"tool_calls": [CALL]})),
     b"".join(openai_stream(*({"type": "response.output_item.done", "item": item} for item in ITEMS))),
     b"".join(openai_stream({"type": "response.completed", "response": {"usage": {"input_tokens": 1}}})),
+]
+FRAMES = [
+    b"".join(framed(stream("a b"))) + exception_frame("throttlingException", "x"),
+    strings(event_type="chunk") + b'|{"bytes":"e30="}',
 ]
 
 
@@ -133,6 +139,14 @@ def answers(data):
             json.loads(event.partition(b"\ndata: ")[2])
 
 
+def frames(data):
+    """Bedrock's frames become whole events, however they are cut. Resealing gets a mutation past the checksums."""
+    for raw in data, frame(*data.partition(b"|")[::2]) * 2:
+        whole = Frames("provider", 1 << 20).feed(raw)
+        assert b"".join(map(Frames("provider", 1 << 20).feed, cut(raw))) == whole
+        assert re.fullmatch(rb"(event: [\w.-]+\ndata: [^\r\n]*\n\n)*", whole)
+
+
 def cut(data):
     rng = random.Random(data)
     points = sorted(rng.randint(0, len(data)) for _ in range(12))
@@ -158,6 +172,7 @@ TARGETS = {
     "images": (image_files, [png(), b"GIF89a\1\0\1\0\0;", b"\xff\xd8\xff\xe0\0\2\xff\xc0", b"RIFF\0\0\0\0WEBPVP8X"]),
     "events": (events, STREAMS),
     "answers": (answers, ANSWERS),
+    "frames": (frames, FRAMES),
 }
 
 if __name__ == "__main__":

@@ -34,10 +34,12 @@ class OutlineCache:
         return entry[0] if entry else None
 
     def put(self, key: Hashable, outline: Outline, now: float) -> None:
+        """Put an entry again to have it weighed again, as after a translation has added to it."""
         if replaced := self._entries.pop(key, None):
             self.size -= replaced[1]
-        injection = outline.envelope.injection
+        injection, memo = outline.envelope.injection, outline.envelope.memo
         weight = len(outline.body) + _MESSAGE_BYTES * len(outline.messages) + (len(injection[1]) if injection else 0)
+        weight += memo.weight if memo is not None else 0
         while self.size + weight > self.capacity:
             if weight > self.capacity or not self._evict_older_than(now - _PROTECTED_SECONDS):
                 return

@@ -134,13 +134,14 @@ def _read_whole(body: bytes) -> Outline:
 
 
 def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list[Message]) -> None:
+    lead = messages[-1].end if messages else spans[0][0]
     for raw, (start, end) in zip(raws, spans, strict=True):
         try:
             message = read_message(raw)
         except msgspec.ValidationError as error:
             raise MisfitError(f"messages.{len(messages)}: {error}") from None
-        message.origin, message.start, message.end = len(messages), start, end
-        message.lead = messages[-1].end if messages else start
+        message.origin, message.lead, message.start = len(messages), lead, start
+        message.end = lead = end
         messages.append(message)
 
 

@@ -12,6 +12,7 @@ from proxy.outline.model import Outline
 from proxy.policy import advisor, tool_search
 from proxy.policy.advisor import Ruling
 from proxy.policy.continuation import append_answer
+from proxy.providers import bridge
 from proxy.providers.base import Order, Outbound
 from proxy.repairs import healing
 from proxy.repairs.healing import NO_LESSONS, Lessons
@@ -72,7 +73,7 @@ def _advisor_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
 
 def _tool_search_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     mode, settings = job.target.provider.tool_search, job.table.server
-    if mode == "expand":
+    if mode == "expand" or bridge.TOOL_SEARCH in job.lessons:
         return (tool_search.EXPANDED,) if tool_search.expand(draft) else ()
     ask = job.ask
     is_declined = not ask.may_inject or ask.counts_tokens or healing.INJECTION in job.lessons

@@ -15,9 +15,28 @@ _HEALED = {
     healing.IMAGE: "The destination refused an image, so a short text stands in for it.",
     healing.INNER_MARKER: "The destination refused a cache marker inside a result, so it is put on the result.",
     healing.INJECTION: "The destination refused a request with tool search injected, so it goes without.",
+    "beta-refused": "The cloud refused a beta, so it and its fields are left out.",
+    "field-refused": "The cloud refused a field, so it is left out.",
+    "tool-search-refused": "The cloud refused tool search, so the tools are sent in full.",
+    "attribution-refused": "The cloud refused Claude Code's attribution line, so it is left out.",
+    "parameter-refused": "This model refuses a setting, such as effort, stop sequences or temperature.",
+    "effort-refused": "This model takes only some levels of effort, or none beside tools.",
+    "schema-refused": "This host refuses a part of a schema, or the schema in strict mode.",
+    "late-system-message": "This model takes a system message only at the start, so later ones go as user text.",
+    "media-refused": "This model reads only text, so short texts stand for images and documents.",
+    "role-order": "This host lets only the assistant speak after a tool, and takes no late system message.",
+    "call-id-refused": "This host takes only call ids of nine letters and digits.",
+    "call-unsigned": "Gemini wants a signature on calls, and another model made these.",
+    "reasoning-missing": "This model wants reasoning beside every call, and another model made these.",
+    "reasoning-unreadable": "The provider can no longer decrypt its earlier reasoning.",
 }
+_DROPPED = """thinking server-tool-history block document image file stop-sequences effort sampling top-k
+context-management service-tier container fallbacks field"""
 WHY = {
     **{f"healed-{cause}": sentence for cause, sentence in _HEALED.items()},
+    **{f"dropped-{part}": f"This provider cannot be sent part of the request: {part}." for part in _DROPPED.split()},
+    "token-count-estimated": "This provider cannot count tokens, so Seamline estimated them.",
+    "cloud-bridged": "A beta or a field that this cloud never takes is left out or renamed.",
     "duplicate-tool": "The API refuses two tools of one name.",
     "schema-union": "The API refuses oneOf, anyOf and allOf at the top level of a tool's schema.",
     "image-data": "The API refuses an empty image, and one that is not of its media type.",

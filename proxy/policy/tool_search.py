@@ -80,10 +80,17 @@ def expand(draft: Draft) -> bool:
         return bool(tool.traits & (m.SEARCH | m.REFERENCES) or is_unloaded or tool.name in withdrawn)
 
     if tools:
-        plain = [(read_tool(raw), raw) for raw in (edit_object(raw, defer_loading=None) for _, raw in tools)]
+        plain = [_undeferred(tool, raw) for tool, raw in tools]
         draft.set_tools(without_items(plain, {index for index, (tool, _) in enumerate(tools) if is_left_out(tool)}))
     edit_blocks(draft, {place: _as_text(block) for place, block in blocks.items()})
     return True
+
+
+def _undeferred(tool: Tool, raw: bytes) -> tuple[Tool, bytes]:
+    if not tool.traits & m.DEFERRED and b'"defer_loading"' not in raw:
+        return tool, raw
+    raw = edit_object(raw, defer_loading=None)
+    return read_tool(raw), raw
 
 
 def _as_text(block: Block) -> list[Block]:

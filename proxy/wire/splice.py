@@ -66,10 +66,10 @@ def item_spans(source: bytes, position: int, items: Sequence[Raw]) -> list[tuple
     spans = []
     for item in items:
         lead = _ITEM_LEAD.match(source, position)
-        if lead is None or not source.startswith(item, lead.end()):
+        if lead is None or not source.startswith(item, start := lead.end()):
             raise ValueError("the items are not at this position")
-        position = lead.end() + len(item)
-        spans.append((lead.end(), position))
+        position = start + len(item)
+        spans.append((start, position))
     return spans
 
 

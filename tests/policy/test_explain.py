@@ -7,7 +7,7 @@ import pytest
 
 from proxy.policy.explain import explain
 from proxy.policy.reasons import WHY
-from proxy.repairs.healing import HEALS
+from proxy.providers.formats import HEAL_CAUSES
 from proxy.simulator.messages import refusal_of
 from proxy.simulator.seals import encrypt
 from tests.support.blocks import advises, ask, asks, dump, human, model, thought, tool_result, tool_use
@@ -50,4 +50,4 @@ def test_the_command_quotes_the_refusal_and_exits_with_1():
 
 
 def test_every_heal_can_be_explained():
-    assert {f"healed-{heal.cause}" for heal in HEALS} <= WHY.keys()
+    assert {f"healed-{cause}" for cause in HEAL_CAUSES} <= WHY.keys()

@@ -240,7 +240,7 @@ def odd_json(value, rng):
         if isinstance(value, list):
             return "[" + gap() + ",".join(gap() + write(item) + gap() for item in value) + "]"
         text = json.dumps(value, ensure_ascii=rng.random() < 0.5)
-        is_escapable = isinstance(value, str) and value[:1].isalpha() and not value.startswith("seamline")
+        is_escapable = isinstance(value, str) and value[:1].isalpha() and not value.startswith(("seamline", "iVBOR"))
         return f'"\\u{ord(value[0]):04x}{text[2:]}' if is_escapable and rng.random() < 0.1 else text
 
     return (gap() + write(value) + gap()).encode()
