@@ -6,17 +6,13 @@ from typing import Any, NamedTuple
 from proxy.misses import compare, pieces
 from proxy.misses.compare import Layout
 from proxy.misses.turn import Turn
+from proxy.policy import tool_search
+from proxy.repairs import healing
 
 _LIFETIMES = {pieces.FIVE_MINUTES: 300.0, pieces.ONE_HOUR: 3600.0}
-# Of the reason codes, those that edit `tools`. All but the first two may edit messages too.
-_TOOL_REASONS = (
-    "tool-search-injected",
-    "duplicate-tool",
-    "healed-injection",
-    "tool-search-expanded",
-    "advisor-tool-",
-    "healed-advisor",
-)
+# The reason codes that edit `tools` alone, and how all those that may edit it begin.
+_ONLY_TOOLS = (tool_search.INJECTED, f"healed-{healing.INJECTION}", "duplicate-tool", "schema-union")
+_TOOL_REASONS = (*_ONLY_TOOLS, tool_search.EXPANDED, f"healed-{healing.ADVISOR}", "advisor-tool-")
 _MOST_REASONS = 3
 
 
@@ -83,9 +79,9 @@ def _likely_reasons(cause: str, before: Sequence[str], after: Sequence[str]) -> 
     if cause == "tools-changed":
         fitting = [reason for reason in both if reason.startswith(_TOOL_REASONS)]
     else:
-        fitting = [reason for reason in both if reason not in _TOOL_REASONS[:2]]
+        fitting = [reason for reason in both if reason not in _ONLY_TOOLS]
     new = [reason for reason in both if (reason in before) != (reason in after)]
-    return [reason for reason in new if reason in fitting] or fitting or new or both
+    return [reason for reason in new if reason in fitting] or new or fitting or both
 
 
 def _lifetime(turn: Turn, sent: Layout) -> float:
