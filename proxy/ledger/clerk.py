@@ -24,7 +24,7 @@ class Clerk:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
 
     async def do(self, job: Job[T]) -> T:
-        """The job runs a second time if an idle connection turns out to be dead."""
+        """The job runs a second time if an old connection turns out to be dead, or its tables to be gone."""
         if self._thread.ident is None:
             self._thread.start()
         result: Future[T] = Future()
@@ -58,7 +58,7 @@ class Clerk:
         try:
             return job(db)
         except LedgerError as error:
-            is_stale = was_connected and isinstance(error, UnavailableError) and not db.is_current()
+            is_stale = was_connected and not (isinstance(error, UnavailableError) and db.is_current())
             self._disconnect()
             if not is_stale:
                 raise

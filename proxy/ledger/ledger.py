@@ -109,7 +109,7 @@ class Ledger:
     async def close(self) -> None:
         """Write what is left, waiting a while for a store that is locked or restarting."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSE_SECONDS):
+            async with asyncio.timeout(1 if self.store.is_private else _CLOSE_SECONDS):
                 while self._batch or self._waiting:
                     for row in (*self._batch, *self._waiting):
                         row.can_wait = False
@@ -131,6 +131,8 @@ class Ledger:
             raise
         except Exception as error:  # the fault is in these rows, which must not hold up all later ones
             faults = [error]
+            if isinstance(error, LedgerError):
+                self._note(error)
             self._witness.dropped(len(rows))
         else:
             self._note(None)

@@ -28,6 +28,10 @@ class Store:
         return cls(setting) if setting else cls(str(private / "ledger.db"), _PRIVATE_BYTES)
 
     @property
+    def is_private(self) -> bool:
+        return self.most_bytes is not None
+
+    @property
     def is_postgres(self) -> bool:
         return self.location.startswith(_POSTGRES)
 
@@ -56,7 +60,8 @@ class Store:
                 db.verify()
                 migrate(db)
         except LedgerError as error:
-            if isinstance(error, UnavailableError) and (self.is_postgres or _is_writable(Path(self.location))):
+            may_pass = self.is_postgres or self.is_private or _is_writable(Path(self.location))
+            if may_pass and isinstance(error, UnavailableError):
                 return str(error)
             raise ConfigError(f"server.ledger: {error}") from None
         if not self.is_postgres and not _is_writable(Path(self.location)):
@@ -71,7 +76,7 @@ class Store:
 
             return Postgres(self.location)
         path = Path(self.location)
-        if self.most_bytes is not None:
+        if self.is_private:
             _restore(path.parent)
         return Sqlite(path, creates=creates)
 
