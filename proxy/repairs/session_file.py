@@ -63,10 +63,15 @@ def _read_line(raw: bytes) -> _Line:
         or not isinstance(message.get("content"), list)
     ):
         return _Line(raw, fields, [])
-    raws = items(field(field(replace_lone_surrogates(raw)[0], "message"), "content"))
+    raws = items(field(field(_well_formed(raw), "message"), "content"))
     blocks = [block if isinstance(block, dict) else {} for block in message["content"]]
     model = str(message.get("model"))
     return _Line(raw, fields, [_read_block(*pair, model) for pair in zip(raws, blocks, strict=True)])
+
+
+def _well_formed(line: bytes) -> bytes:
+    """As `read_object` saw it. Only a line that must change is written back in this form."""
+    return replace_lone_surrogates(line)[0].decode(errors="replace").encode()
 
 
 def _read_block(raw: bytes, block: dict[str, Any], model: str) -> _Block:
@@ -157,7 +162,7 @@ def _rewrite(line: _Line, chain: _Chain) -> bytes:
     loses_blocks = any(block.fault for block in line.blocks)
     if not changes and not loses_blocks:
         return line.raw
-    source = replace_lone_surrogates(line.raw)[0]
+    source = _well_formed(line.raw)
     if loses_blocks:
         message = field(source, "message")
         content = edit_array(field(message, "content"), [block.raw for block in line.blocks if block.raw])

@@ -1,9 +1,11 @@
 """Each host's refusals, through a running proxy: the turn is answered, and the next one pays for no refusal."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from proxy.translate.quirks import HEALS
 from tests.support.blocks import ask, dump, function, human, kinds, model, notice, thought, tool_result, tool_use
 from tests.support.claude import refusals
 from tests.support.events import chat_stream
@@ -175,3 +177,8 @@ async def test_a_failed_finish_fails_over_if_nothing_has_gone_out(route, upstrea
     got = await (await route(upstream)).post(ask(model="either", stream=stream))
     assert got.message["content"][0]["text"] == "OK" and got.message["model"] == "either"
     assert [seen.json["model"] for seen in upstream.seen] == ["one", "two"]
+
+
+def test_every_cause_is_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/openai-providers.md").read_text()
+    assert [heal.cause for heal in HEALS if f"`{heal.cause}`" not in page] == []
