@@ -30,7 +30,7 @@ _ENDINGS = {
     "upstream-error": _error("The provider failed", "It answered with an error of its own.", _STAND_IN),
     "upstream-error 400": _error(
         "The provider refused the request",
-        "Seamline found nothing in it to mend, so the same request will fail again.",
+        "Seamline has no mend for this refusal, so the same request will fail again.",
         "If the prompt is too long, compact the conversation. Otherwise set capture in the config, and run "
         "seamline explain on the file that the next failure leaves.",
     ),
@@ -87,15 +87,15 @@ _ENDINGS = {
 
 _NO_HARM = "Nothing, unless it is frequent: then move the other target to the front of the combo."
 _FAILOVERS = {
-    "connect": ("The first could not be reached.", "Check its base_url and the network to it."),
-    "timeout": ("The first did not answer in time.", _NO_HARM),
-    "cut": ("The first closed the connection before any content.", _NO_HARM),
-    "error-event": ("The first sent an error before any content.", _NO_HARM),
-    "auth": ("The first refused its credential.", _CHECK_THE_ACCOUNT),
-    "not-found": ("The first does not know the model.", "Check the model's name in the combo."),
-    "rate-limit": ("The first was over its rate limit.", _ASK_FOR_QUOTA),
-    "overloaded": ("The first was overloaded.", _NO_HARM),
-    "server-error": ("The first had an error of its own.", _NO_HARM),
+    "connect": ("The first target could not be reached.", "Check its base_url and the network to it."),
+    "timeout": ("The first target did not answer in time.", _NO_HARM),
+    "cut": ("The first target closed the connection before any content.", _NO_HARM),
+    "error-event": ("The first target sent an error before any content.", _NO_HARM),
+    "auth": ("The first target refused its credential.", _CHECK_THE_ACCOUNT),
+    "not-found": ("The first target does not know the model.", "Check the model's name in the combo."),
+    "rate-limit": ("The first target was over its rate limit.", _ASK_FOR_QUOTA),
+    "overloaded": ("The first target was overloaded.", _NO_HARM),
+    "server-error": ("The first target had an error of its own.", _NO_HARM),
 }
 
 _MENDED = "Nothing: Seamline mended it, and makes the same mend on every later turn."

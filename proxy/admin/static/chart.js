@@ -26,7 +26,10 @@ export function stackedBars(options) {
   const chart = { marks: [], lanes: [], notes: () => [], height: 220, ...options };
   const { series, marks, onPick } = chart;
   const count = series[0].values.length;
-  const [picture, tooltip] = [svg("svg", { "aria-hidden": "true" }), h("div.tooltip", { role: "status", hidden: true })];
+  const [picture, tooltip] = [
+    svg("svg", { "aria-hidden": "true" }),
+    h("div.tooltip", { role: "status", hidden: true }),
+  ];
   const [hovered, picked] = [svg("rect.hovered"), svg("rect.picked")];
   let scale;
   let current = count - 1;

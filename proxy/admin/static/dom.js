@@ -20,7 +20,8 @@ function build(namespace, selector, rest) {
   for (const [name, value] of Object.entries(attributes)) {
     if (!isGiven(value)) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (name === "style") Object.assign(element.style, value); // the policy forbids the attribute
+    else if (name === "style")
+      Object.assign(element.style, value); // the policy forbids the attribute
     else element.setAttribute(name, value === true ? "" : value);
   }
   return fill(element, rest);

@@ -15,7 +15,7 @@ export function findingsOf(row, sentences) {
 }
 
 export function reasonFinding(code, { reasons }) {
-  return { title: words(code), ...reasons[code], code };
+  return { title: words(code), ...reasons[code] };
 }
 
 function ending(row, { endings }) {

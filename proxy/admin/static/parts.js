@@ -66,7 +66,11 @@ export const tabs = (label, options) =>
 
 /** Each column is `[title, cell, classes]`. `.number` aligns it right, and `.wide` hides it on a phone. */
 export function table(columns, rows, footer) {
-  const line = (row) => h("tr", columns.map(([, cell, classes = ""]) => h(`td${classes}`, cell(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      columns.map(([, cell, classes = ""]) => h(`td${classes}`, cell(row))),
+    );
   const titles = columns.map(([title, , classes = ""]) => h(`th${classes}`, { scope: "col" }, title));
   const parts = [h("thead", h("tr", titles)), h("tbody", rows.map(line)), footer && h("tfoot", line(footer))];
   return h("div.scroll", h("table", parts));
@@ -75,12 +79,12 @@ export function table(columns, rows, footer) {
 export const meter = (share, tone = "good") =>
   h(`div.meter.${tone}`, h("div", { style: { width: `${Math.min(share, 1) * 100}%` } }));
 
-/** Bars, longest first. Each item is `{label, value, note}`. */
+/** Bars, longest first. Each item is `{label, value}`. */
 export function ranking(items, format, tone) {
-  const most = Math.max(...items.map(({ value }) => value));
-  const line = ({ label, value, note }) =>
-    h("li", h("span.name", label), h("b", format(value)), meter(value / most, tone), note && h("small", note));
-  return firstFew(h("ul.ranking"), items, line, 6);
+  const sorted = items.toSorted((a, b) => b.value - a.value);
+  const line = ({ label, value }) =>
+    h("li", h("span.name", label), h("b", format(value)), meter(value / sorted[0].value || 0, tone));
+  return firstFew(h("ul.ranking"), sorted, line, 6);
 }
 
 /** Fills `list` a few items at a time, so that thousands cost nothing until they are asked for. */

@@ -5,7 +5,7 @@ import { fill, h } from "../dom.js";
 import { alertLine, attempt, closeButton, dialog, field, select } from "../parts.js";
 import { refresh } from "../route.js";
 
-const PERIODS = ["month", "week", "day"].map((period) => [period, `Each ${period} (UTC)`]);
+const PERIODS = ["month", "week", "day"].map((period) => [period, `Each ${period}`]);
 const DOLLARS = { type: "number", min: 0, step: "any", placeholder: "No limit" };
 const COUNT = { type: "number", min: 1, placeholder: "No limit" };
 
@@ -16,17 +16,21 @@ function inputs(key) {
   return [
     field("Team", input("team", { placeholder: "None" })),
     field("Expires", input("expires", { type: "date", value: key.expires?.slice(0, 10) })),
-    field("Budget, in US dollars", input("budgetUsd", DOLLARS)),
+    field("Budget ($)", input("budgetUsd", DOLLARS)),
     field("Budget period", select("budgetPeriod", PERIODS, key.budgetPeriod)),
-    field("Budget for one session", input("sessionBudgetUsd", DOLLARS)),
+    field("Session budget ($)", input("sessionBudgetUsd", DOLLARS)),
     field("Requests at once", input("maxStreams", COUNT)),
     field("Requests a minute", input("requestsPerMinute", COUNT)),
     field("Tokens a minute", input("tokensPerMinute", COUNT)),
-    field("Models", input("models", { value: key.models?.join(", "), placeholder: "All" }), "Such as claude-sonnet-*, claude-haiku-*"),
+    field(
+      "Models",
+      input("models", { value: key.models?.join(", "), placeholder: "All" }),
+      "Such as claude-sonnet-*, claude-haiku-*",
+    ),
     h(
       "label.check",
       h("input", { name: "ownCredential", type: "checkbox", checked: Boolean(key.ownCredential) }),
-      "Has their own subscription or API key",
+      "Brings their own subscription or API key",
     ),
   ];
 }
@@ -70,7 +74,9 @@ export function createKey(existing) {
 }
 
 function showSecret(name, secret, hasOwnCredential) {
-  const credential = hasOwnCredential ? `ANTHROPIC_CUSTOM_HEADERS="seamline-key: ${secret}"` : `ANTHROPIC_AUTH_TOKEN=${secret}`;
+  const credential = hasOwnCredential
+    ? `ANTHROPIC_CUSTOM_HEADERS="seamline-key: ${secret}"`
+    : `ANTHROPIC_AUTH_TOKEN=${secret}`;
   const text = `export ANTHROPIC_BASE_URL=${new URL("..", location).href.slice(0, -1)}\nexport ${credential}`;
   const alert = alertLine();
   const copy = h("button.primary", "Copy");

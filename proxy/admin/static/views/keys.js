@@ -11,27 +11,30 @@ const NEARLY_SPENT = 0.9; // as in the alert
 
 export function keys() {
   const listing = get("keys");
-  const onclick = () => listing.then((known) => createKey(known.keys), () => createKey([]));
+  const onclick = () =>
+    listing.then(
+      (known) => createKey(known.keys),
+      () => createKey([]),
+    );
   return [
     heading("Keys", "Who may call, and how much they may spend.", h("button.primary", { onclick }, "New key")),
-    h("div.card.flush", later(listing, (known) => (known.keys.length ? table(COLUMNS, known.keys) : noKeys()))),
+    h(
+      "div.card.flush.listing",
+      later(listing, (known) => (known.keys.length ? table(COLUMNS, known.keys) : noKeys())),
+    ),
   ];
 }
 
 const noKeys = () =>
-  empty("No keys yet", "Give each person or job a key to see their spend and cap it. Once one exists, every caller needs one.");
-
-const COLUMNS = [
-  ["Key", ({ name, team }) => [h("a.name", { href: link("sessions", { key: name }) }, name), h("small.name", team)]],
-  ["Spend", spend, ".budget"],
-  ["Status", status],
-  ["Limits", (key) => h("small", limits(key).join(" · ") || "None"), ".wide"],
-  ["Actions", actions, ".number"],
-];
+  empty(
+    "No keys yet",
+    "Give each person or job a key to see their spend and cap it. Once one exists, every caller needs one.",
+  );
 
 const shareSpent = ({ spentUsd, budgetUsd }) => (budgetUsd > 0 ? spentUsd / budgetUsd : 1);
 // A date means its start, and a time with no zone is UTC.
-const expiry = ({ expires }) => Date.parse(/:\d\d(\.\d+)?$/.test(expires) && !/[+-]\d\d:\d\d$/.test(expires) ? `${expires}Z` : expires);
+const expiry = ({ expires }) =>
+  Date.parse(/:\d\d(\.\d+)?$/.test(expires) && !/[+-]\d\d:\d\d$/.test(expires) ? `${expires}Z` : expires);
 const hasExpired = (key) => expiry(key) <= Date.now();
 const tone = (share) => (share >= 1 ? "error" : share >= NEARLY_SPENT ? "warn" : "good");
 
@@ -68,4 +71,12 @@ const limits = (key) =>
 const actions = (key) => [
   h("button.quiet", { "aria-label": `Edit ${key.name}`, onclick: () => editKey(key) }, "Edit"),
   h("button.quiet.danger", { "aria-label": `Revoke ${key.name}`, onclick: () => revokeKey(key) }, "Revoke"),
+];
+
+const COLUMNS = [
+  ["Key", ({ name, team }) => [h("a.name", { href: link("sessions", { key: name }) }, name), h("small.name", team)]],
+  ["Spend", spend, ".budget"],
+  ["Status", status],
+  ["Limits", (key) => h("small", limits(key).join(" · ") || "None"), ".wide"],
+  ["Actions", actions, ".number"],
 ];

@@ -26,12 +26,20 @@ export function overview(settings) {
   const spend = usage("key,model", span);
   const causes = Promise.all([usage("cause", span), glossary()]);
   const events = Promise.all([get("events", span), glossary()]);
-  const groupTabs = tabs("Group by", GROUPS.map((name) => [words(name), choose({ by: name }), name === by]));
+  const groupTabs = tabs(
+    "Group by",
+    GROUPS.map((name) => [words(name), choose({ by: name }), name === by]),
+  );
   const keyLink = (key) => h("a", { href: link("sessions", { key }) }, key);
 
   const page = (rows) => [
     totals(rows, days),
-    card("Spend by day", "US dollars, by UTC day", later(daily, (all) => spendChart(all, by, dates)), groupTabs),
+    card(
+      "Spend by day",
+      "US dollars, by UTC day",
+      later(daily, (all) => spendChart(all, by, dates)),
+      groupTabs,
+    ),
     h(
       "div.columns",
       card("Spend by key", null, spendRanking(rows, "key", keyLink)),
@@ -47,7 +55,10 @@ export function overview(settings) {
     heading(
       "Overview",
       days === "1" ? `${utcDate(start)}, UTC` : `${utcDay(start)} to ${utcDate(Date.now())}`,
-      tabs("Period", Object.entries(SPANS).map(([count, name]) => [name, choose({ days: count }), count === days])),
+      tabs(
+        "Period",
+        Object.entries(SPANS).map(([count, name]) => [name, choose({ days: count }), count === days]),
+      ),
     ),
     later(spend, (rows) => (rows.length ? page(rows) : firstSteps())),
   ];
@@ -69,15 +80,19 @@ function totals(rows, days) {
   return h(
     "dl.stats",
     stat("Spend", usd(cost), days === "1" ? "So far today" : `${usd(cost / days)} a day`),
-    stat("Requests", whole(total(rows, "requests")), `${compact(total(rows, "outputTokens"))} output tokens`),
+    stat("Requests", whole(total(rows, "requests")), `${whole(total(rows, "errors"))} failed`),
     stat("Cache hit ratio", percent(hitRatio(rows)), `${compact(total(rows, "cacheReadTokens"))} tokens read`),
-    stat("Lost to cache misses", usd(lost), `${percent(lost / cost || 0)} of spend`),
+    stat(
+      "Lost to cache misses",
+      usd(lost),
+      `${percent(lost / cost || 0)} of spend, in ${plural(total(rows, "misses"), "turn")}`,
+    ),
   );
 }
 
 function spendChart(rows, by, dates) {
   const names = totalsBy(rows, by, "costUsd").flatMap(([name, cost]) => (cost ? [name] : []));
-  if (!names.length) return empty("Nothing was spent", "No request in this period was billed.");
+  if (!names.length) return nothingSpent();
   const named = names.slice(0, MOST_SERIES);
   const groups = Map.groupBy(rows, (row) => named.indexOf(row[by] ?? null));
   function series(name, tone, group) {
@@ -97,30 +112,42 @@ function spendChart(rows, by, dates) {
 }
 
 function spendRanking(rows, by, label) {
-  const items = totalsBy(rows, by, "costUsd").map(([name, value]) => ({ label: name ? label(name) : `No ${by}`, value }));
-  return ranking(items, usd);
+  const spent = totalsBy(rows, by, "costUsd").filter(([, value]) => value);
+  const items = spent.map(([name, value]) => ({ label: name ? label(name) : `No ${by}`, value }));
+  return items.length ? ranking(items, usd) : nothingSpent();
 }
 
+const nothingSpent = () => empty("Nothing was spent", "No request in this period was billed.");
+
 function losses([rows, sentences]) {
-  const items = totalsBy(rows.filter((row) => row.cause), "cause", "lostUsd").map(([cause, value]) => ({
+  const items = totalsBy(
+    rows.filter((row) => row.cause),
+    "cause",
+    "lostUsd",
+  ).map(([cause, value]) => ({
     label: h("span", { title: sentences.misses[cause]?.what }, words(cause)),
     value,
   }));
   return items.length ? ranking(items, usd, "miss") : empty("No misses", "Every turn read what the one before cached.");
 }
 
-function repairs([{ reasons }, sentences]) {
-  const items = Object.entries(reasons).flatMap(([code, value]) => {
-    const { kind, title, what } = reasonFinding(code, sentences);
-    return kind ? [{ label: h("span", { title: what }, title), value }] : [];
+function repairs([events, sentences]) {
+  const codes = [
+    ...events.repairs.map(({ rule, applied, count }) => [applied ? rule : `observed:${rule}`, count]),
+    ...events.heals.flatMap(({ cause, outcome, count }) => (outcome === "healed" ? [[`healed-${cause}`, count]] : [])),
+  ];
+  const items = codes.map(([code, value]) => {
+    const { title, what } = reasonFinding(code, sentences);
+    return { label: h("span", { title: what }, title), value };
   });
-  items.sort((a, b) => b.value - a.value);
   return items.length ? ranking(items, whole, "repair") : empty("No repairs", "Every transcript was sound.");
 }
 
 function failovers([events]) {
-  const items = Object.entries(events.failovers).map(([label, value]) => ({ label, value }));
-  items.sort((a, b) => b.value - a.value);
+  const items = events.failovers.map(({ provider, cause, count }) => ({
+    label: `${provider}: ${cause}`,
+    value: count,
+  }));
   return items.length ? ranking(items, whole, "failover") : empty("No failovers", "No request needed a second target.");
 }
 
@@ -133,5 +160,10 @@ function targets({ targets: all }) {
       coolingSeconds > 0 ? badge("warn", `Cooling, ${duration(coolingSeconds * 1000)}`) : badge("good", "Ready"),
       h("small", `In ${combos.length > 3 ? plural(combos.length, "combo") : combos.join(", ")}`),
     );
-  return firstFew(h("ul.ranking"), all.toSorted((a, b) => b.coolingSeconds - a.coolingSeconds), line, 6);
+  return firstFew(
+    h("ul.ranking"),
+    all.toSorted((a, b) => b.coolingSeconds - a.coolingSeconds),
+    line,
+    6,
+  );
 }

@@ -28,18 +28,28 @@ export function report(settings) {
     heading(
       "Report",
       "A calendar month in UTC, at the prices in force when each request ran.",
-      select("month", [...months].map((one) => [one, utcMonth(one)]), month, {
-        "aria-label": "Month",
-        onchange: (event) => go("report", { month: event.target.value, by }),
-      }),
+      select(
+        "month",
+        [...months].map((one) => [one, utcMonth(one)]),
+        month,
+        {
+          "aria-label": "Month",
+          onchange: (event) => go("report", { month: event.target.value, by }),
+        },
+      ),
       h("button.primary", { onclick: attempt(alert, () => download(by, span, month)) }, "Download CSV"),
     ),
     alert,
     card(
       `${utcMonth(month)} by ${by}`,
       month === thisMonth && "So far",
-      later(usage(by, span), (rows) => (rows.length ? spendTable(rows, by) : empty("No requests in this month", "Choose another above."))),
-      tabs("Group by", GROUPS.map((name) => [words(name), link("report", { month, by: name }), name === by])),
+      later(usage(by, span), (rows) =>
+        rows.length ? spendTable(rows, by) : empty("No requests in this month", "Choose another above."),
+      ),
+      tabs(
+        "Group by",
+        GROUPS.map((name) => [words(name), link("report", { month, by: name }), name === by]),
+      ),
     ),
   ];
 }
@@ -56,7 +66,11 @@ function spendTable(rows, by) {
     ["Lost to misses", (row) => usd(row.lostUsd), ".number.wide"],
     ["Cost", (row) => h("b", usd(row.costUsd)), ".number"],
   ];
-  return table(columns, rows.toSorted((a, b) => b.costUsd - a.costUsd), sums);
+  return table(
+    columns,
+    rows.toSorted((a, b) => b.costUsd - a.costUsd),
+    sums,
+  );
 }
 
 /** Fetched and then saved, because a plain link could carry the token only in its query string. */

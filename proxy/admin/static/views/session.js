@@ -59,7 +59,11 @@ function page(turns, settings, isCut) {
     heading(h("span.id", settings.id ?? settings.turn), summary(turns)),
     verdict(turns.at(-1), turnButton),
     totals(turns, agents),
-    card("Tokens in each turn", isCut ? `Only the latest ${whole(turns.length)} turns` : "Choose a turn to read it", chart),
+    card(
+      "Tokens in each turn",
+      isCut ? `Only the latest ${whole(turns.length)} turns` : "Choose a turn to read it",
+      chart,
+    ),
     h(
       "div.split",
       h(
@@ -76,7 +80,7 @@ const errorOf = (turn) => turn.findings.find(({ kind }) => kind === "error");
 
 /** The turn that was asked for; else the error nearest the time searched for; else the last turn worth a look. */
 function firstChoice(turns, { turn: id, at }) {
-  const distance = ({ time }) => Math.abs(Date.parse(time) - (Date.parse(at) || Date.now()));
+  const distance = ({ time }) => Math.abs(Date.parse(time) - (Number(at) || Date.now()));
   const failed = turns.filter(errorOf).sort((a, b) => distance(a) - distance(b));
   return turns.find((turn) => turn.id === id) ?? failed[0] ?? turns.findLast((turn) => turn.cacheMiss) ?? turns.at(-1);
 }

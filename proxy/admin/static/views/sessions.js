@@ -10,20 +10,18 @@ import { hitRatio } from "../sums.js";
 const PAGE = 50;
 const HOUR = 3_600_000;
 
-export function sessions({ q = "", key, at, failed }) {
-  const around = Date.parse(at);
-  const span = around ? { since: new Date(around - HOUR).toISOString(), until: new Date(around + HOUR).toISOString() } : {};
-  const query = { q, key, failed, limit: PAGE, ...span };
-  const isFiltered = Boolean(q || key || around || failed);
+export function sessions({ q, key, since, until, failed }) {
+  const query = { prefix: q, key, since, until, failed, limit: PAGE };
+  const isFiltered = Boolean(q || key || since || until || failed);
   const quoted = q ? get("requests", { id: q, limit: 1 }) : { requests: [] };
   return [
     heading("Sessions", "Each conversation, with its subagents. Latest first."),
-    searchForm({ q, key, around, failed }, isFiltered),
+    searchForm({ q, key, failed, ...dayAndTime(since, until) }, isFiltered),
     h(
-      "div.card.flush",
+      "div.card.flush.listing",
       later(Promise.all([get("sessions", query), quoted]), ([page, { requests }]) => {
         if (requests.length) return foundRequest(requests[0]);
-        if (page.sessions.length) return results(page, query, around ? at : null);
+        if (page.sessions.length) return results(page, query);
         return isFiltered
           ? empty("No session matches", "Give the start of a session id or a whole request id, or try fewer filters.")
           : empty("No sessions yet", "They appear here within seconds of their first request.");
@@ -32,25 +30,47 @@ export function sessions({ q = "", key, at, failed }) {
   ];
 }
 
-function searchForm({ q, key, around, failed }, isFiltered) {
+const localText = (time) => new Date(time - new Date(time).getTimezoneOffset() * 60_000).toISOString();
+const middle = (since, until) => (Date.parse(since) + Date.parse(until)) / 2;
+
+/** The form speaks of the reader's day and time, and the URL of a span, which means the same in any zone. */
+function spanOf(day, time) {
+  if (!day && !time) return {};
+  let start = Date.parse(`${day || localText(Date.now()).slice(0, 10)}T${time || "00:00"}`);
+  if (!day && start > Date.now() + HOUR) start -= 24 * HOUR;
+  const [since, until] = time ? [start - HOUR, start + HOUR] : [start, start + 24 * HOUR];
+  return { since: new Date(since).toISOString(), until: new Date(until).toISOString() };
+}
+
+function dayAndTime(since, until) {
+  if (!middle(since, until)) return {};
+  const [day, time] = localText(middle(since, until)).slice(0, 16).split("T");
+  return Date.parse(until) - Date.parse(since) === 2 * HOUR ? { day, time } : { day };
+}
+
+function searchForm({ q, key, day, time, failed }, isFiltered) {
   const names = h("datalist", { id: "key-names" });
-  get("keys").then(
-    ({ keys }) => fill(names, keys.map(({ name }) => h("option", { value: name }))),
-    () => {}, // these are only suggestions, and the list below reports the failure
-  );
+  const suggest = ({ keys }) => names.append(...keys.map(({ name }) => h("option", { value: name })));
+  get("keys").then(suggest, () => {}); // the list below reports a failure
   function onsubmit(event) {
     event.preventDefault();
     const given = Object.fromEntries(new FormData(event.target));
-    go("sessions", { ...given, q: given.q.trim(), key: given.key.trim(), at: given.at && new Date(given.at).toISOString() });
+    go("sessions", {
+      q: given.q.trim(),
+      key: given.key.trim(),
+      ...spanOf(given.day, given.time),
+      failed: given.failed,
+    });
   }
-  const localTime = around ? new Date(around - new Date(around).getTimezoneOffset() * 60_000).toISOString().slice(0, 16) : "";
+  const withErrors = h("input", { name: "failed", type: "checkbox", value: "true", checked: Boolean(failed) });
   return h(
     "form.card.search",
     { role: "search", onsubmit },
     field("Session or request id", h("input", { name: "q", type: "search", value: q, spellcheck: "false" })),
     field("Key", h("input", { name: "key", value: key, list: names.id, placeholder: "Any", autocomplete: "off" })),
-    field("Within an hour of", h("input", { name: "at", type: "datetime-local", value: localTime, max: "9999-01-01T00:00" })),
-    h("label.check", h("input", { name: "failed", type: "checkbox", value: "true", checked: Boolean(failed) }), "With errors"),
+    field("Day", h("input", { name: "day", type: "date", value: day, max: "9999-01-01" })),
+    field("Within an hour of", h("input", { name: "time", type: "time", value: time })),
+    h("label.check", withErrors, "With errors"),
     h("div.actions", h("button.primary", "Search"), isFiltered && h("a.button", { href: link("sessions") }, "Clear")),
     names,
   );
@@ -61,13 +81,16 @@ function foundRequest({ id, session, key }) {
   if (location.hash.startsWith("#/sessions")) location.replace(link("session", { id: session, key, turn: id }));
 }
 
-function results(firstPage, query, at) {
+function results(firstPage, query) {
   const [box, alert] = [h("div"), alertLine()];
+  const at = middle(query.since, query.until) || null;
+  const title = ({ session, key }) => h("a.id", { href: link("session", { id: session, key, at }) }, session);
+  const length = (row) => h("small", `Ran ${duration(Date.parse(row.lastTime) - Date.parse(row.firstTime))}`);
   const columns = [
-    ["Session", (row) => h("a.id", { href: link("session", { id: row.session, key: row.key, at }) }, row.session)],
+    ["Session", (row) => [title(row), h("small.name", row.lastModel)]],
     ["Key", (row) => [h("span.name", row.key ?? "–"), h("small.name", row.team)]],
-    ["Last turn", (row) => [moment(row.last), h("small", `Ran ${duration(new Date(row.last) - new Date(row.first))}`)], ".wide"],
-    ["Turns", (row) => whole(row.requests), ".number.wide"],
+    ["Last turn", (row) => [moment(row.lastTime), row.turns > 1 && length(row)]],
+    ["Turns", (row) => whole(row.turns), ".number.wide"],
     ["Hit ratio", (row) => percent(hitRatio([row])), ".number.wide"],
     ["Cost", (row) => usd(row.costUsd), ".number.wide"],
     ["Health", health],

@@ -56,7 +56,10 @@ export function turnDetails(turn, count) {
       badge(tone, [turn.status || null, turn.outcome].filter(Boolean).join(" ")),
     ),
     turn.findings.map((finding) => explanation(finding)),
-    h("dl.facts", facts.map(([name, value]) => (value ? [h("dt", name), h("dd", value)] : null))),
+    h(
+      "dl.facts",
+      facts.map(([name, value]) => (value ? [h("dt", name), h("dd", value)] : null)),
+    ),
   ];
 }
 
