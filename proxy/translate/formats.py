@@ -49,9 +49,12 @@ class Translation(NamedTuple):
     file_sizes: list[int]
 
     def estimate_tokens(self) -> int:
-        """A rough count, with no tokenizer: four bytes a token, and a flat price for each image or document."""
-        text = sum(map(len, self.body)) - sum(self.file_sizes)
-        return text // _BYTES_PER_TOKEN + _TOKENS_PER_FILE * len(self.file_sizes)
+        return rough_tokens(sum(map(len, self.body)) - sum(self.file_sizes), len(self.file_sizes))
+
+
+def rough_tokens(text_bytes: int, files: int) -> int:
+    """A count with no tokenizer: four bytes a token, and a flat price for each image or document."""
+    return text_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_FILE * files
 
 
 def translate_request(draft: Draft, provider: str, settings: Provider, lessons: Lessons, limit: int) -> Translation:
