@@ -139,6 +139,7 @@ _PLAIN_TEXT = Block("text", m.CONTENT)
 _BLANK_TEXT = Block("text", m.CONTENT | m.BLANK)
 _SOURCES = {
     "web_search_tool_result": Sources(searches=1),
+    "code_execution_tool_result": Sources(searches=1),  # code can search without the blocks being shown
     "web_fetch_tool_result": Sources(documents=1),
     "document": Sources(documents=1),
     "search_result": Sources(results=1),

@@ -196,7 +196,7 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
     close = array.end - 1 + growth
     if close <= array.start or not body.endswith(old[array.end - 1 :]):
         return None
-    messages = previous.messages[: _shared_messages(previous, body, close)]
+    messages = previous.messages[: _shared_messages(previous.messages, old, body, close)]
     if not messages and not body.startswith(old[: array.start + 1]):
         return None
     cut = messages[-1].end if messages else array.start
@@ -224,13 +224,11 @@ def _extend(previous: Outline, body: bytes) -> Outline | None:
     return Outline(body, previous.envelope, messages, members, most_blocks)
 
 
-def _shared_messages(previous: Outline, body: bytes, limit: int) -> int:
+def _shared_messages(messages: list[Message], old: memoryview, body: bytes, limit: int) -> int:
     """How many messages end inside the bytes that both bodies start with. No byte is compared more than twice."""
-    old = memoryview(previous.body)
-    messages = previous.messages
     same, same_end, differs = 0, 0, len(messages) + 1
     # A client moves its cache marker, so the last message or two usually differ: try just before them first.
-    count = max(len(messages) - 2, 1)
+    count = len(messages) - 2 if len(messages) > 2 else 1
     while same + 1 < differs:
         end = messages[count - 1].end
         if end <= limit and body.startswith(old[same_end:end], same_end):

@@ -8,7 +8,7 @@ from proxy.outline import model as m
 from proxy.outline.blocks import read_tool
 from proxy.outline.draft import Draft, edit_block, marker_of, text_block, with_marker_of
 from proxy.outline.model import Block, Tool
-from proxy.repairs.references import referenced_name
+from proxy.repairs.references import found_by_orphans, referenced_name
 from proxy.repairs.removal import edit_blocks, without_items
 from proxy.wire.splice import edit_array, edit_object, encode, field, items
 
@@ -28,8 +28,10 @@ def mishandles_search(user_agent: bytes) -> bool:
 
 
 def inject(draft: Draft, settings: Server) -> bool:
-    """It depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
-    if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & (m.DEFERRED | m.SEARCH):
+    """The edit depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
+    if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & m.SEARCH:
+        return False
+    if draft.preamble_traits & m.DEFERRED and not _defers_only_our_finds(draft):
         return False
     envelope = draft.envelope
     is_as_sent = draft.tools is envelope.tools
@@ -54,6 +56,12 @@ def inject(draft: Draft, settings: Server) -> bool:
     if is_as_sent:
         envelope.injection = settings.tool_search_core, draft.member("tools"), draft.tools
     return True
+
+
+def _defers_only_our_finds(draft: Draft) -> bool:
+    """Then the client has no tool search of its own: it is only echoing what an injected one found."""
+    found = found_by_orphans(draft)
+    return bool(found) and all(tool.name in found for tool in draft.tools if tool.traits & m.DEFERRED)
 
 
 def expand(draft: Draft) -> bool:

@@ -7,7 +7,7 @@ from proxy.outline.blocks import read_block
 from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Place
 from proxy.repairs.removal import edit_blocks, remove_tools
-from proxy.repairs.server_pairs import remove_pairs
+from proxy.repairs.server_pairs import remove_pairs, server_pairs
 from proxy.wire.splice import edit_array, edit_object, encode, field, items
 from proxy.wire.text import read_object
 
@@ -36,7 +36,21 @@ def remove_stale_searches(draft: Draft) -> int:
 
     if not any(is_stale(block) for _, block in draft.find(m.SEARCH)):
         return 0
+    if not can_search and (found := found_by_orphans(draft)):  # or nothing would be left to load them
+        tools = [(raw, tool.traits & m.DEFERRED and tool.name in found) for tool, raw in draft.open_tools()]
+        if any(is_stranded for _, is_stranded in tools):
+            draft.set_tools(
+                [edit_object(raw, defer_loading=None) if is_stranded else raw for raw, is_stranded in tools]
+            )
     return remove_pairs(draft, lambda pair: is_stale(pair.block))
+
+
+def found_by_orphans(draft: Draft) -> set[str]:
+    """Tools named by search results that have no call. pydantic-ai replays them so, and marks those tools deferred."""
+    if not draft.traits & m.LOOSE:
+        return set()
+    orphans = (pair.block for pair in server_pairs(draft.messages) if pair.call is None)
+    return {name for result in orphans for name in result.references}
 
 
 def remove_dead_references(draft: Draft) -> int:

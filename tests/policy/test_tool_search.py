@@ -97,3 +97,26 @@ def test_a_remembered_injection_equals_a_fresh_one_whatever_the_config():
         assert b"".join(reused.request.body) == plan(body, table)[1] and reused.injected
         sent_bodies.add(b"".join(reused.request.body))
     assert len(sent_bodies) == 3
+
+
+def replayed_without_its_call(*tools):
+    """As pydantic-ai starts its next run: the found tool has moved to the end, and is marked deferred."""
+    tools = [*(function(f"op{n}") for n in range(12)), function("Found", defer_loading=True), *tools]
+    return ask(human("Go"), model(searched("Found")[1], "a"), human("More"), tools=tools)
+
+
+def test_a_client_that_defers_what_was_found_keeps_its_search():
+    assert plan(replayed_without_its_call())[0].reasons == ["tool-search-injected", "tool-search-orphan-result"]
+    assert not plan(replayed_without_its_call(function("Own", defer_loading=True)))[0].injected
+
+
+def test_without_injection_what_was_found_is_loaded():
+    mended = sent(replayed_without_its_call(), table_for("server.tool_search = false"))
+    assert mended["tools"][-1] == function("Found") and mended["messages"][1] == model("a")
+
+
+@pytest.mark.parametrize(
+    ("agent", "is_injected"), [(b"ai/6.0.347 ai-sdk/provider-utils/4.0.69", False), (b"Anthropic/Python 2.25", True)]
+)
+def test_the_vercel_ai_sdk_is_left_alone(agent, is_injected):
+    assert plan(ask(tools=[function(f"op{n}") for n in range(12)]), user_agent=agent)[0].injected == is_injected
