@@ -74,7 +74,9 @@ async def test_a_model_that_takes_no_beta_gets_none_of_their_fields(proxy, upstr
 
 
 async def test_tool_changes_go_with_their_beta(proxy, upstream):
-    upstream.will(invalid("Unexpected value(s) `mid-conversation-tool-changes-2026-07-01` for the `anthropic-beta` header."))
+    upstream.will(
+        invalid("Unexpected value(s) `mid-conversation-tool-changes-2026-07-01` for the `anthropic-beta` header.")
+    )
     await proxy.post(ask(human("Go"), notice(change("tool_addition", "Late")), **AGENT), anthropic_beta=BETAS)
     resent = upstream.seen[1]
     assert b"tool_addition" not in resent.body and resent.json["tools"][1] == function("Late")
@@ -88,7 +90,11 @@ LOOP = [human("Go"), model(tool_use() | {"caller": {"type": "direct"}}), human(m
     ("reply", "sent", "gone"),
     [
         (extra("speed"), ask(speed="fast"), b"speed"),
-        (extra("tools.1.custom.strict"), ask(tools=[function("A", strict=True), function("B", strict=True)]), b"strict"),
+        (
+            extra("tools.1.custom.strict"),
+            ask(tools=[function("A", strict=True), function("B", strict=True)]),
+            b"strict",
+        ),
         (extra("tools.1.custom.defer_loading"), ask(tools=AGENT["tools"]), b"defer_loading"),
         (extra("messages.1.output_config"), ask(human("Go"), notice("Note") | EFFORT), b"output_config"),
         (extra("messages.1.content.0.tool_use.caller"), ask(*LOOP), b"caller"),

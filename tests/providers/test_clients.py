@@ -1,4 +1,4 @@
-"""Real clients. The SDK's cloud clients judge the simulator, our URLs and our signatures; Claude Code judges the rest."""
+"""Real clients. The SDK judges the simulator, our URLs and our signatures; Claude Code judges the rest."""
 
 import json
 from datetime import datetime
@@ -81,10 +81,16 @@ def test_the_sdk_finds_the_same_hosts(region):
     [
         (BEDROCK, HAIKU, "bedrock"),
         (BEDROCK + 'headers = { X-Amzn-Bedrock-Trace = "ENABLED" }', ARN, "bedrock"),
-        ('[providers.p]\nbase_url = "${UP}/a"\nauth = "aws"\nregion = "us-east-1"\naws_service = "other"', OPUS, "other"),
+        (
+            '[providers.p]\nbase_url = "${UP}/a"\nauth = "aws"\nregion = "us-east-1"\naws_service = "other"',
+            OPUS,
+            "other",
+        ),
     ],
 )
-async def test_the_sdk_gives_our_request_the_same_signature(serve, upstream, environment, monkeypatch, config, model, service):
+async def test_the_sdk_gives_our_request_the_same_signature(
+    serve, upstream, environment, monkeypatch, config, model, service
+):
     boto3 = pytest.importorskip("boto3")
     from anthropic._cloud_clients.aws import _auth
 
