@@ -6,7 +6,7 @@ from proxy.config import schema
 from proxy.outline.draft import Draft
 from proxy.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.providers.capabilities import FIRST_PARTY, GATEWAY
-from proxy.translate.formats import _BYTES_PER_TOKEN, _TOKENS_PER_FILE, ESTIMATED
+from proxy.translate.formats import ESTIMATED, rough_tokens
 from proxy.wire.headers import Caller
 
 _FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
@@ -15,7 +15,7 @@ _FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
 def estimated_count(draft: Draft) -> bytes:
     """An answer to `count_tokens`, with a flat price for each image or document."""
     text, files = _FILE_DATA.subn(b"", b"".join(draft.render()))
-    return b'{"input_tokens":%d}' % (len(text) // _BYTES_PER_TOKEN + files * _TOKENS_PER_FILE)
+    return b'{"input_tokens":%d}' % rough_tokens(len(text), files)
 
 
 class Anthropic(Provider):

@@ -142,7 +142,8 @@ async def test_claude_code_never_sees_a_refusal(serve, simulator, claude, enviro
     assert answered(await claude(proxy, prompt, "--advisor", "opus", *flags, **ADVISED))
     assert answered(await claude(proxy, "Again", "-c", "--advisor", "opus", *flags, **ADVISED))
     rows = await proxy.logged(50)
-    assert {row["status"] for row in rows} == {200} and len(refusals(simulator)) == 1
+    assert {row["status"] for row in rows} == {200}
+    assert [attempt["status"] for attempt in rows[0]["attempts"]] == [200]
     assert "advisor" in [attempt["purpose"] for attempt in rows[-1]["attempts"]]
     assert b"swordfish" in simulator.received[-1].body
 
