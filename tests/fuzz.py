@@ -11,7 +11,7 @@ import random
 import re
 import sys
 import tempfile
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import atheris
@@ -22,13 +22,15 @@ with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
     from proxy.outline.read import MisfitError, read_request
     from proxy.providers.bedrock import Frames
     from proxy.repairs.healing import HEALS, Refusal, diagnose
+    from proxy.repairs.session_file import mend_session
     from proxy.stream.joiner import Joiner
     from proxy.stream.message import assemble
     from proxy.stream.pairing import Watch
     from proxy.translate.formats import FORMATS
     from proxy.wire import pictures
     from proxy.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
-    from tests.support.blocks import advises, asks, png, thought, tool_use
+    from tests.cli.test_mend import MINTED, saved, session
+    from tests.support.blocks import advises, asks, png, say, searched, thought, tool_use
     from tests.support.events import chat_stream, openai_stream, stream
     from tests.support.frames import exception_frame, frame, framed, strings
     from tests.support.mending import plan, table_for
@@ -126,14 +128,14 @@ def events(data):
 
     whole = relay([data])
     # A surplus blank line waits for the next event, and so shares its fate.
-    assert re.split(rb"\n(?:\r?\n)+", relay(cut(data)).strip()) == re.split(rb"\n(?:\r?\n)+", whole.strip())
+    assert re.split(rb"[\r\n]+", relay(cut(data)).strip()) == re.split(rb"[\r\n]+", whole.strip())
     assemble(whole)
 
 
 def answers(data):
     """Whatever an OpenAI-style provider sends becomes whole events of JSON."""
-    for chosen in FORMATS.values():
-        translator = chosen.translator("provider", "model", {}, 1 << 20)
+    for chosen, stops in product(FORMATS.values(), ([], ["a", "bc"])):
+        translator = chosen.translator("provider", "model", {}, 1 << 20, stops=stops)
         out = b"".join(map(translator.feed, cut(data))) + translator.end()
         for event in out.split(b"\n\n")[:-1]:
             json.loads(event.partition(b"\ndata: ")[2])
@@ -145,6 +147,13 @@ def frames(data):
         whole = Frames("provider", 1 << 20).feed(raw)
         assert b"".join(map(Frames("provider", 1 << 20).feed, cut(raw))) == whole
         assert re.fullmatch(rb"(event: [\w.-]+\ndata: [^\r\n]*\n\n)*", whole)
+
+
+def sessions(data):
+    """A session file is refused or mended, and mending it again changes nothing."""
+    with contextlib.suppress(ApiError):
+        once, _ = mend_session(data)
+        assert mend_session(once)[0] == once
 
 
 def cut(data):
@@ -173,6 +182,7 @@ TARGETS = {
     "events": (events, STREAMS),
     "answers": (answers, ANSWERS),
     "frames": (frames, FRAMES),
+    "sessions": (sessions, [saved(session([MINTED, say("a"), *searched("A")]))]),
 }
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.image_shape import media_type_of
 from proxy.outline.model import Block, Message, Sources, Tool
-from proxy.wire.nesting import DEEPEST, NEEDS_CHECK, check_nesting
+from proxy.wire.nesting import ALWAYS_SHALLOW, NEEDS_CHECK, check_nesting
 from proxy.wire.splice import decode_items, field, fields
 
 LONGEST_CALL_NAME = 200
@@ -153,7 +153,7 @@ def ttl_of(marker: Marker | None) -> str:
 def read_message(source: bytes | Raw) -> Message:
     wire = _decode_message(source)
     content = wire.content
-    if NEEDS_CHECK and len(source) > DEEPEST and len(source) - _flat_bytes(content) > DEEPEST:
+    if NEEDS_CHECK and len(source) > ALWAYS_SHALLOW and len(source) - _flat_bytes(content) > ALWAYS_SHALLOW:
         check_nesting(source, 2)
     blocks: tuple[Block, ...]
     if isinstance(content, str):

@@ -128,7 +128,7 @@ def _read_whole(body: bytes) -> Outline:
         # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
         if members.setdefault(member.key, member) is not member:
             raise MisfitError(f"the key `{member.key[:50]}` appears twice")
-        if nesting.NEEDS_CHECK and member.end - member.start > nesting.DEEPEST and member.key != "messages":
+        if nesting.NEEDS_CHECK and member.end - member.start > nesting.ALWAYS_SHALLOW and member.key != "messages":
             nesting.check_nesting(body[member.start : member.end], 1)
     return Outline(body, _read_envelope(wire), messages, members, most_blocks)
 

@@ -7,6 +7,7 @@ import msgspec
 from proxy.wire.splice import Buffer
 
 DEEPEST = 1000
+ALWAYS_SHALLOW = 2 * (DEEPEST - 2)  # bytes: a message or member this small has no room for that many brackets
 _SLICE = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes

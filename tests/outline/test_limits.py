@@ -101,6 +101,11 @@ def test_nesting_has_the_same_limit_everywhere(place, previous):
         read_request(build(nested(nesting.DEEPEST + 1 - above)), previous)
 
 
+def test_the_smallest_message_that_is_too_deep():
+    with pytest.raises(ApiError, match="nested too deeply"):
+        read_request(body(b'{"role":"","content":"","":%b}' % (b"[" * 998 + b"]" * 998)))
+
+
 def test_a_misfit_has_the_nesting_limit_too():
     with pytest.raises(ApiError, match="nested too deeply"):
         read_request(nested(nesting.DEEPEST + 1))
