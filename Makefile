@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run demo test lint format bench bench-micro bench-faults clean
 
 run: .venv/.run
-	$(BIN)/seamline serve $(ARGS)
+	$(BIN)/seamline serve --console $(ARGS)
 
 demo: .venv/.run
 	$(BIN)/seamline demo

@@ -13,7 +13,7 @@ from typing import cast
 import httptools
 
 from bench.agents import MODEL, STAMP, Order, stamp
-from proxy.server.process import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.process.system import BACKLOG, raise_descriptor_limit, run_loop
 from proxy.simulator.clouds import aws_frame
 from proxy.wire.sse import encode_event
 

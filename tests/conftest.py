@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from proxy.server.process import listen
+from proxy.process.system import listen
 from proxy.simulator.server import Simulator
 from tests.support.proxies import child_proxy, in_process_proxy
 from tests.support.upstream import ScriptedUpstream

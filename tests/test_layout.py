@@ -7,9 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A layer may import only from those before it.
-LAYERS = """errors marks wire outline config repairs stream translate providers routing policy misses upstream
-ledger observe admit server cli"""
-PURE = ("errors", "marks", "wire", "outline", "repairs", "stream", "translate", "routing", "policy")
+LAYERS = """errors marks wire outline config repairs stream translate providers routing policy misses state upstream
+ledger observe admit runtime http relay turn admin routes process cli"""
+PURE = ("errors", "marks", "wire", "outline", "repairs", "stream", "translate", "routing", "policy", "misses")
 INPUT_OUTPUT = {"asyncio", "socket", "ssl", "os", "pathlib", "aiohttp", "httptools", "redis", "logging"}
 
 
@@ -28,8 +28,8 @@ def own_imports(layer):
 
 @pytest.mark.parametrize("layer", LAYERS.split())
 def test_imports_run_one_way(layer):
-    allowed = LAYERS.split()[: LAYERS.split().index(layer)] + (["simulator"] if layer == "cli" else [])
-    assert own_imports(layer) <= set(allowed)
+    allowed = LAYERS.split()[: LAYERS.split().index(layer)] + (["simulator"] if layer in ("admin", "cli") else [])
+    assert list(imports(layer)) and own_imports(layer) <= set(allowed)
 
 
 @pytest.mark.parametrize("layer", PURE)

@@ -14,6 +14,7 @@ app = typer.Typer(
     help="A streaming proxy for Anthropic's Messages API.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables show each switch as taking a value
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

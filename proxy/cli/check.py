@@ -79,9 +79,7 @@ def _cloud_credentials(config: Config) -> dict[str, str]:
         found[name] = (
             f"from {source}, not tried"
             if source
-            else (
-                f"no {identity.title} credential found; the machine may have its own. {identity.advice}."
-            )
+            else (f"no {identity.title} credential found; the machine may have its own. {identity.advice}.")
         )
     if problems:
         raise ConfigError("\n".join(problems))

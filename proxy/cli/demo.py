@@ -1,6 +1,5 @@
 """`seamline demo`: the simulator, a real proxy in front of it, and three things to see."""
 
-import asyncio
 import contextlib
 import json
 from typing import Any
@@ -12,9 +11,8 @@ from rich.console import Console
 from proxy.cli.app import app
 from proxy.config.load import Source
 from proxy.outline.advisor_shape import BETA
-from proxy.server.process import listen, run_loop
-from proxy.server.runtime import Runtime
-from proxy.server.worker import Worker
+from proxy.process.launch import serving
+from proxy.process.system import listen, run_loop
 from proxy.simulator.server import Simulator
 from proxy.stream.message import assemble
 
@@ -61,10 +59,7 @@ async def run_demo() -> bool:
         source = Source(flags={"log_format": "off"}, upstream=direct, first_party=True)
         (sock,) = listen("127.0.0.1", 0)
         proxied = f"http://127.0.0.1:{sock.getsockname()[1]}"
-        worker = Worker(Runtime(source, source.load()), [sock])
-        serving = asyncio.create_task(worker.run())
-        stack.push_async_callback(asyncio.wait, [serving])
-        stack.callback(worker.stop)
+        await stack.enter_async_context(serving(source, sock))
         client = await stack.enter_async_context(aiohttp.ClientSession(headers=_HEADERS))
 
         async def post(url: str, request: dict[str, Any]) -> tuple[int, str, bytes]:

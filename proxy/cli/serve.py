@@ -1,6 +1,8 @@
 """`seamline serve` and `seamline simulate`."""
 
+import secrets
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -22,10 +24,15 @@ def serve(
     simulate: Annotated[bool, typer.Option("--simulate", help="Answer from the built-in simulator.")] = False,
     repair: Annotated[str | None, typer.Option(help="on, observe (count but send the original) or off.")] = None,
     pause_turn: Annotated[str | None, typer.Option(help="auto, continue or relay.")] = None,
+    ledger: Annotated[str | None, typer.Option(help="The ledger: a file, or a postgresql:// URL.")] = None,
+    console: Annotated[bool, typer.Option("--console", help="Turn the console on, and print its link.")] = False,
+    replaces: Annotated[
+        bool, typer.Option("--replace", envvar="SEAMLINE_REPLACE", help="Take over from the instance on this port.")
+    ] = False,
 ) -> None:
     """Run the proxy."""
-    from proxy.server.launch import launch
-    from proxy.server.process import listen
+    from proxy.process.launch import launch
+    from proxy.process.system import listen
 
     companion = None
     if simulate:
@@ -37,7 +44,10 @@ def serve(
         upstream, first_party = f"http://127.0.0.1:{sock.getsockname()[1]}", True
         companion = partial(Simulator(pace=0.02).serving, sock)
     flags = {"host": host, "port": port, "workers": workers, "metrics_port": metrics_port}
-    launch(source_of(config, upstream, first_party, repair=repair, pause_turn=pause_turn, **flags), companion)
+    source = source_of(config, upstream, first_party, repair=repair, pause_turn=pause_turn, ledger=ledger, **flags)
+    if console and source.load().server.admin_token is None:
+        source = replace(source, flags={**source.flags, "admin_token": secrets.token_urlsafe(24)})
+    launch(source, companion, replaces=replaces, console=console)
 
 
 @app.command()
@@ -48,7 +58,7 @@ def simulate(
     gateway: Annotated[bool, typer.Option("--gateway", help="Know neither the Advisor nor server tools.")] = False,
 ) -> None:
     """Run a strict stand-in for the API. It also speaks both OpenAI formats."""
-    from proxy.server.process import listen, raise_descriptor_limit, run_loop
+    from proxy.process.system import listen, raise_descriptor_limit, run_loop
     from proxy.simulator.server import Simulator
 
     raise_descriptor_limit()

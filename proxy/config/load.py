@@ -47,7 +47,10 @@ class Source:
             config = _with_files(_parse(text, self.environ, overrides), self.path.parent if self.path else Path())
             config = replace(config, server=replace(config.server, **overrides))
             config = _with_default_provider(config, self.upstream, self.first_party)
-            providers = {name: complete_provider(f"providers.{name}", p) for name, p in config.providers.items()}
+            providers = {
+                name: complete_provider(f"providers.{name}", p, is_default=name == config.default_provider)
+                for name, p in config.providers.items()
+            }
             config = replace(config, providers=providers)
             check_config(config)
         except ConfigError as error:

@@ -1,7 +1,6 @@
 """Log lines on standard error: readable on a terminal, JSON otherwise."""
 
-import contextlib
-import select
+import logging
 import sys
 import traceback
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from proxy.observe import stderr
 from proxy.observe.entry import Entry
 from proxy.wire.splice import encode
 
@@ -23,9 +23,13 @@ class Log:
         now = datetime.now(UTC)
         if self._is_text:
             details = "".join(f" {name}={value}" for name, value in fields.items())
-            _write([f"{now.astimezone():%H:%M:%S} {level.upper()} {message}{details}".encode()])
+            stderr.write([f"{now.astimezone():%H:%M:%S} {level.upper()} {message}{details}".encode()])
         else:
-            _write([encode({"time": now, "level": level, "message": message, **fields})])
+            stderr.write([encode({"time": now, "level": level, "message": message, **fields})])
+
+    def adopt_libraries(self) -> None:
+        """Their warnings would otherwise be written straight to standard error, and could block."""
+        logging.getLogger().handlers = [_ToLog(self)]
 
     def fault(self, stage: str, error: BaseException) -> None:
         """Says where, but not the exception's own words, which could quote a prompt or a header."""
@@ -34,7 +38,7 @@ class Log:
 
     def requests(self, entries: Iterable[Entry], lines: list[bytes]) -> None:
         if self._logs_requests:
-            _write(map(_readable, entries) if self._is_text else lines)
+            stderr.write(map(_readable, entries) if self._is_text else lines)
 
 
 def _readable(entry: Entry) -> bytes:
@@ -56,16 +60,13 @@ def _readable(entry: Entry) -> bytes:
     return "".join(c if c.isprintable() else "?" for c in line).encode()
 
 
-def _write(lines: Iterable[bytes]) -> None:
-    """Few writes, each small enough to reach a pipe whole while other workers write to it too."""
-    batch = bytearray()
-    with contextlib.suppress(OSError, ValueError):  # a closed log must not fail requests
-        stream = sys.stderr.buffer
-        for line in lines:
-            if batch and len(batch) + len(line) >= select.PIPE_BUF:
-                stream.write(batch)
-                stream.flush()
-                batch.clear()
-            batch += line + b"\n"
-        stream.write(batch)
-        stream.flush()
+class _ToLog(logging.Handler):
+    def __init__(self, log: Log) -> None:
+        super().__init__(logging.WARNING)
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Without its arguments and its exception's words, which could hold a credential."""
+        exception = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
+        message = str(record.msg).partition("\n")[0][:200]
+        self._log.event(record.levelname.lower(), message, library=record.name, exception=exception)

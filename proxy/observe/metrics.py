@@ -1,6 +1,8 @@
 """The Prometheus metrics. Labels come from the config and from closed lists, so their number is bounded."""
 
+import contextlib
 import os
+import tempfile
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,6 +12,8 @@ from pathlib import Path
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess, values
 
+from proxy.config.schema import Config
+from proxy.misses import causes
 from proxy.observe import record as labels
 from proxy.observe.entry import Tokens
 from proxy.observe.record import Record
@@ -21,8 +25,11 @@ from proxy.stream.pairing import EXCHANGE_OUTCOMES
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 OTHER = "other"
 _MOST_MODELS = 100
+# Some upstreams echo any name. Those that neither the config nor the price table knows get only part of the room.
+_MOST_UNLISTED, _MOST_UNLISTED_EACH = 60, 20
+_FILE_BYTES = 256 * 1024  # more than a worker's files need at the start
 _CONFIGURED, _KEYS = ("<provider>",), ("<key>",)  # these stand for the names in the config
-_BY_CAUSE: dict[str, Iterable[str]] = {"cause": labels.MISS_CAUSES, "by": labels.MISS_CULPRITS}
+_BY_CAUSE: dict[str, Iterable[str]] = {"cause": causes.CAUSES, "by": causes.CULPRITS}
 _BY_RULE: dict[str, Iterable[str]] = {"rule": RULE_NAMES, "applied": ("true", "false")}
 _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "requests": ("Client requests.", {"provider": _CONFIGURED, "lane": labels.LANES, "outcome": labels.OUTCOMES}),
@@ -61,8 +68,9 @@ class Metrics:
     def __init__(self, shared: Path | None = None, worker: int = 0) -> None:
         """Workers keep their values in files under `shared`. A restarted one carries on from its predecessor's."""
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._shared = shared
-        if shared is None:
+        self._shared = shared if shared is not None and _has_room(shared) else None
+        self.is_partial = shared is not None and self._shared is None  # it shows this worker alone
+        if self._shared is None:
             values.ValueClass = values.MutexValue
         else:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(shared)
@@ -74,6 +82,8 @@ class Metrics:
         }
         self._children: dict[tuple[str, tuple[str, ...]], Counter] = {}
         self._models: set[str] = set()
+        self._listed: set[str] = set()
+        self._unlisted: list[int] = []  # for each such name, the caller who brought it
         self._spenders: set[tuple[str, str, str]] = set()
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
@@ -88,7 +98,8 @@ class Metrics:
 
         self.open_streams = total("open_streams", "Requests under way.")
         self.tasks = total("tasks", "Tasks on the event loops.")
-        self.held_bytes = total("held_bytes", "Request bytes in memory.", "budget")
+        held_bytes = total("held_bytes", "Bytes of requests and answers in memory.", "budget")
+        self.held_bytes = {budget: held_bytes.labels(budget) for budget in ("in_flight", "kept", "outlines")}
         self.state_disconnected = total("state_disconnected", "Workers that cannot reach the shared state.")
         self.budget_remaining = Gauge(
             "seamline_budget_remaining_usd",
@@ -104,9 +115,17 @@ class Metrics:
             "seamline_loop_lag_seconds", "The worst recent timer delay.", registry=registry, multiprocess_mode="livemax"
         )
 
-    def start_at_zero(self, providers: Iterable[str], keys: Iterable[str] = ()) -> None:
-        """A rate misses the first event of a series that did not exist before it."""
-        names: dict[Iterable[str], Iterable[str]] = {_CONFIGURED: (*providers, OTHER), _KEYS: (*keys, OTHER)}
+    def use(self, config: Config, priced: Iterable[str]) -> None:
+        """Start every series at zero: a rate misses the first event of one that did not exist before it."""
+        targets = [
+            config.advisor.model or "",
+            *(target for combo in config.combos.values() for target in combo.targets),
+        ]
+        self._listed = {*priced, *config.prices, *targets, *(target.partition("/")[2] for target in targets)}
+        names: dict[Iterable[str], Iterable[str]] = {
+            _CONFIGURED: (*config.providers, OTHER),
+            _KEYS: (*config.keys, OTHER),
+        }
         for name, (_, choices) in _COUNTERS.items():
             for combination in product(*(names.get(tuple(choice), choice) for choice in choices.values())):
                 self.count(name, combination, 0)
@@ -114,8 +133,11 @@ class Metrics:
     def count(self, name: str, label_values: tuple[str, ...], amount: float = 1) -> None:
         child = self._children.get((name, label_values))
         if child is None:
-            counter = self._counters[name]
-            child = self._children[name, label_values] = counter.labels(*label_values) if label_values else counter
+            try:
+                child = self._counters[name].labels(*label_values) if label_values else self._counters[name]
+            except OSError:  # the file cannot grow
+                return
+            self._children[name, label_values] = child
         child.inc(amount)
 
     def observe(self, records: Sequence[tuple[Record, list[Tokens]]]) -> None:
@@ -127,8 +149,8 @@ class Metrics:
                 sums[name, label_values] += amount
             for spent in tokens:
                 spender = spent.provider, spent.model, spent.role
-                if spender not in self._spenders:
-                    spender = self._admit(*spender)
+                if spender not in self._spenders and spent.counts:
+                    spender = self._admit(record.owner, *spender)
                 for kind, amount in spent.counts.items():
                     sums["tokens", (*spender, kind)] += amount
         for (name, label_values), amount in sums.items():
@@ -137,10 +159,17 @@ class Metrics:
         _observe_all(self._first_byte, [record.first_byte for record, _ in records if record.first_byte is not None])
         _observe_all(self._overhead, [record.overhead for record, _ in records if record.overhead is not None])
 
-    def _admit(self, provider: str, model: str, role: str) -> tuple[str, str, str]:
+    def model_label(self, model: str) -> str:
+        return model if model in self._models else OTHER
+
+    def _admit(self, owner: int, provider: str, model: str, role: str) -> tuple[str, str, str]:
         """Start a model's token series together, while there is room for another name."""
-        if not model or (model not in self._models and len(self._models) >= _MOST_MODELS):
-            return provider, OTHER, role
+        if model not in self._models:
+            is_listed, unlisted = model in self._listed, self._unlisted
+            has_share = len(unlisted) < _MOST_UNLISTED and unlisted.count(owner) < _MOST_UNLISTED_EACH
+            if not model or len(self._models) >= _MOST_MODELS or not (is_listed or has_share):
+                return provider, OTHER, role
+            unlisted += [] if is_listed else [owner]
         self._models.add(model)
         self._spenders.add((provider, model, role))
         for kind in labels.TOKEN_KINDS.values():
@@ -148,11 +177,24 @@ class Metrics:
         return provider, model, role
 
     def render(self) -> bytes:
-        registry = self._registry
         if self._shared is not None:
-            registry = CollectorRegistry()
-            multiprocess.MultiProcessCollector(registry, str(self._shared))  # type: ignore[no-untyped-call]
-        return prometheus_client.generate_latest(registry)
+            with contextlib.suppress(OSError, ValueError):  # with the files gone, this worker's own are still right
+                everyone = CollectorRegistry()
+                multiprocess.MultiProcessCollector(everyone, str(self._shared))  # type: ignore[no-untyped-call]
+                if page := prometheus_client.generate_latest(everyone):
+                    return page
+        return prometheus_client.generate_latest(self._registry)
+
+
+def _has_room(folder: Path) -> bool:
+    """The files are mapped into memory, where a full disk would end the process."""
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_FILE_BYTES))
+    except OSError:
+        return False
+    return True
 
 
 def _observe_all(histogram: Histogram, samples: list[float]) -> None:
@@ -170,4 +212,5 @@ def _observe_all(histogram: Histogram, samples: list[float]) -> None:
 
 def forget_worker(shared: Path, worker: int) -> None:
     """Take a dead worker out of the gauges. Its counters stay."""
-    multiprocess.mark_process_dead(worker, str(shared))  # type: ignore[no-untyped-call]
+    with contextlib.suppress(OSError):
+        multiprocess.mark_process_dead(worker, str(shared))  # type: ignore[no-untyped-call]

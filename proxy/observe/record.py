@@ -24,11 +24,6 @@ HEAL_OUTCOMES = ("healed", "failed")
 PAUSE_OUTCOMES = ("continued", "relayed-limit", "relayed-failure", "relayed-budget")
 FAULT_STAGES = ("advisor", "tool-search", "healing", "repair", "other")
 LIMITS = ("budget", "session-budget", "reserved", "requests", "tokens", "streams")
-MISS_CAUSES = (
-    *("expired", "target-changed", "model-changed", "tools-changed", "system-changed", "settings-changed"),
-    *("history-changed", "marker-missing", "unexplained"),
-)
-MISS_CULPRITS = ("client", "seamline", "idle", "upstream")
 TOKEN_KINDS = {
     "input_tokens": "input",
     "output_tokens": "output",
@@ -75,6 +70,7 @@ class Record(Struct, gc=False):
     error: str = ""  # Seamline's own
     upstream_error: bytes = b""  # in the API's envelope, with keys masked. It may quote the request
     refused_body: bytes | None = None  # the client's, if an upstream's 400 ended it and `capture` is set
+    read_at: float = 0.0  # when the body's last byte came
     first_byte: float | None = None
     overhead: float | None = None
     seconds: float = 0.0

@@ -1,6 +1,7 @@
 """What every provider format supplies: `capabilities`, `encode`, `authorize`, and a decoder for the answer."""
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -21,6 +22,7 @@ _KEY_LINES = {"x-api-key": b"x-api-key: %b\r\n", "api-key": b"api-key: %b\r\n"}
 _BEARER_LINE = b"authorization: Bearer %b\r\n"
 # A shorter key is a placeholder for a server that needs none, and masking it would garble ordinary words.
 _SHORTEST_SECRET = 6
+_SECRET_NAME = re.compile("key|token|auth|secret|pass", re.IGNORECASE)
 
 
 class CredentialError(Exception):
@@ -31,6 +33,7 @@ class Decoder:
     """Turns one upstream response into the Messages API's. This one is for those that already are."""
 
     reframes = False  # `feed` changes the bytes, so none may go around it
+    estimated = False  # the token count that it gave is its own
     model = ""  # the upstream's name for it, if the events bear another
     usage: Json | None = None  # seen so far, if the events would show it only at their end
 
@@ -44,6 +47,10 @@ class Decoder:
     def feed(self, data: bytes) -> bytes:
         """Events for the next read of a stream."""
         return data
+
+    def quick(self, data: bytes) -> bytes:
+        """If `reframes`: the one delta of the open block that this read becomes. Else nothing, with no effect."""
+        return b""
 
     def end(self) -> bytes:
         """The events still owed once the upstream has stopped sending."""
@@ -100,6 +107,9 @@ class Provider:
         self.name, self.settings, self.is_default = name, settings, is_default
         self.url = parse_url(settings.base_url)
         self.uses_caller_credential = is_default and not settings.has_credential
+        self.takes_own_credentials = (
+            settings.format not in ("bedrock", "vertex") and settings.auth not in schema.CLOUD_AUTHS
+        )
         self.tool_search: str = settings.tool_search or "keep"
         self.own_headers = frozenset(name.lower().encode() for name in settings.headers or ())
         lines = {"host": self.url.origin.host_header, **(settings.headers or {})}
@@ -144,7 +154,11 @@ class Provider:
         return b"".join((start, self._fixed_lines, self.client_lines(caller, request), credential, framing, b"\r\n"))
 
     def secrets(self) -> Iterable[str]:
-        return self.settings.api_key or "", *(self.settings.headers or {}).values()
+        """A short value of an ordinary header could be a word that the client or a heal must read."""
+        headers = (self.settings.headers or {}).items()
+        return self.settings.api_key or "", *(
+            value for name, value in headers if len(value) >= 16 or _SECRET_NAME.search(name)
+        )
 
     def mask(self, data: bytes) -> bytes:
         """Some providers quote the key that they refuse."""

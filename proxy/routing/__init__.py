@@ -1,1 +1,1 @@
-"""Who is calling, where the request may go, and what is remembered between requests."""
+"""A model name becomes an ordered list of targets."""

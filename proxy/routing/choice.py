@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
+from enum import Enum
 
 from proxy.errors import ApiError
 from proxy.outline import model as m
@@ -22,6 +23,21 @@ _FAILOVER_CAUSES = {
     429: "rate-limit",
     529: "overloaded",
 }
+
+
+class Reach(Enum):
+    """Whose next request a failure says something about."""
+
+    EVERYONE = "everyone"
+    CREDENTIAL = "whoever is served with the credential that failed"
+    CALLER = "that caller"
+
+
+def reach_of(status: int) -> Reach:
+    """A connection that failed counts as a 502."""
+    if status >= 500:
+        return Reach.EVERYONE
+    return Reach.CREDENTIAL if status in (401, 402, 429) else Reach.CALLER
 
 
 def failover_cause(status: int, failure: str) -> str:
@@ -41,13 +57,13 @@ def retry_after(headers: Sequence[tuple[bytes, bytes]], default: float) -> float
 
 def allowed_targets(route: Route, scope: Scope, outline: Outline) -> Sequence[Target]:
     """The targets inside the key's scope that can run every required tool."""
-    targets = [target for target in route.targets if scope.allows(target)]
+    targets = [target for target in route.targets if scope.allows(target)] if scope.is_limited else route.targets
     if not targets:
-        raise ApiError(403, f'The key "{scope.name}" may not use the model "{route.name[:100]}".')
+        raise scope.refusal(f'the model "{route.name[:100]}"')
     for model in outline.envelope.fallback_models:
         if not scope.allows_model(model):
             named = f'the fallback model "{model[:100]}"' if model else "a fallback that does not name its model"
-            raise ApiError(403, f'The key "{scope.name}" may not use {named}.')
+            raise scope.refusal(named)
     if route.lane == "native":
         return targets
     required = [tool for tool in Draft(outline).declared_tools() if tool.traits & m.TYPED]

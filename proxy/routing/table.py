@@ -1,10 +1,7 @@
 """A config, resolved into the providers, routes and scopes that requests use."""
 
 import fnmatch
-import hashlib
-import hmac
 import re
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -40,7 +37,8 @@ class Scope:
 
     def __init__(self, name: str, key: Key) -> None:
         self.name, self.key = name, key
-        self.digest = key.digest
+        self.expires_at = key.expires_at
+        self.is_limited = key.models is not None or key.providers is not None
         self.limits_models = key.models is not None
         self._models = re.compile("|".join(map(fnmatch.translate, key.models or ())) or "(?!)")
         self._providers = key.providers
@@ -53,6 +51,13 @@ class Scope:
 
     def allows(self, target: Target) -> bool:
         return self.allows_provider(target.provider.name) and self.allows_model(target.model)
+
+    def refusal(self, what: str) -> ApiError:
+        limits = {"models": self.key.models, "providers": self.key.providers}
+        allowed = "; ".join(
+            f"{kind}: {', '.join(names) or 'none'}" for kind, names in limits.items() if names is not None
+        )
+        return ApiError(403, f'The key "{self.name}" may not use {what}. It may use these {allowed}.')
 
 
 UNLIMITED = Scope("", Key())
@@ -74,7 +79,8 @@ class RoutingTable:
             weights = combo.weights or [1.0] * len(combo.targets)
             targets = tuple(self._target(text, weight) for text, weight in zip(combo.targets, weights, strict=True))
             self.combos[name] = Route(name, "translated", targets, combo.strategy == "balance")
-        self._scopes = [Scope(name, key) for name, key in config.keys.items()]
+        self.scopes = {bytes.fromhex(key.digest): Scope(name, key) for name, key in config.keys.items()}
+        self.needs_key = bool(config.keys) or config.server.require_key
         self.is_local_only = holds_unguarded_keys(config)
         self.advisor = self.resolve(config.advisor.model or "") if config.advisor.mode != "off" else None
 
@@ -93,20 +99,6 @@ class RoutingTable:
     def without_prefix(self, model: str) -> str:
         provider, _, bare = model.partition("/")
         return bare if bare and provider in self.providers else model
-
-    def authenticate(self, credentials: Iterable[bytes]) -> Scope:
-        """Every key is compared in full, so that the time taken tells nothing about any."""
-        if not self._scopes:
-            return UNLIMITED
-        found = None
-        for credential in credentials:
-            digest = hashlib.sha256(credential).hexdigest()
-            for scope in self._scopes:
-                if hmac.compare_digest(digest, scope.digest):
-                    found = found or scope
-        if found is None:
-            raise ApiError(401, "This proxy needs one of its own client keys, in x-api-key or Authorization: Bearer.")
-        return found
 
     def _target(self, text: str, weight: float = 1.0) -> Target:
         provider, _, model = text.partition("/")

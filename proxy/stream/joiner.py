@@ -8,32 +8,32 @@ import re
 
 from proxy.stream.message import MESSAGE_STOP, Json, as_object, merge_usage
 from proxy.stream.pairing import Pairing, Watch
-from proxy.stream.usage import Spend, total_usage
+from proxy.stream.usage import DELTA_FRAMING, Spend, total_usage
 from proxy.wire.sse import EventBuffer, encode_event, event_name, next_event
 from proxy.wire.text import read_object
 
 # A run of events that change nothing while the open block is plain: its deltas, its usual stop, and pings.
 _QUIET_RUN = re.compile(
-    rb"(?:event: ?(?:(?:content_block_delta|ping)\r?\ndata:.*+"
-    rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\r?\n)++'
+    rb"(?:event: ?(?:(?:content_block_delta|ping)\ndata:.*+"
+    rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\n)++'
 )
 
 
 class Joiner:
     __slots__ = (
         "_buffer",
+        "_container",
         "_ending",
         "_ending_raw",
         "_is_first_leg",
         "_limit",
-        "_provider",
-        "_usage",
         "blocks",
         "error",
         "has_content",
         "is_ended",
         "is_held",
         "may_pause",
+        "spend",
         "spends",
         "stop_reason",
     )  # fmt: skip
@@ -43,7 +43,8 @@ class Joiner:
         self._ending: Json = {}
         self._ending_raw = b""
         self.blocks = Pairing(limit)
-        self.spends: list[Spend] = []
+        self._container: object = None
+        self.spends: list[Spend] = []  # of the legs that the client has seen
 
     def begin_leg(self, provider: str, watch: Watch, *, may_pause: bool) -> None:
         """With `may_pause`, an ending of `pause_turn` is held back, as is one that follows an intercepted call."""
@@ -51,8 +52,7 @@ class Joiner:
         self.blocks.is_changed |= not self._is_first_leg
         self.blocks.begin_leg(watch)
         self._buffer = EventBuffer(self._limit)
-        self._provider, self.may_pause = provider, may_pause
-        self._usage: Json = {}
+        self.spend, self.may_pause = Spend(provider, "", {}), may_pause
         self.has_content = False
         self.is_ended = False  # by `message_stop` or `error`
         self.is_held = False
@@ -64,13 +64,25 @@ class Joiner:
         """A read of whole delta events would come out as it went in, so it need not be fed."""
         return self.blocks.is_plain and not (self._buffer.torn or self.is_ended or self.is_held)
 
+    @property
+    def held(self) -> int:
+        return len(self._buffer.torn)
+
+    @property
+    def held_ending(self) -> Json:
+        """What a later leg must carry on from the ending that is held back."""
+        return {"container": self._container, "stop_details": self.spend.ending.get("stop_details")}
+
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
         blocks, out = self.blocks, []
         start, size = 0, len(events)
+        is_usual = b"\r" not in events
         while start < size and self.error is None:
-            if blocks.is_plain and not self.is_held and (quiet := _QUIET_RUN.match(events, start)):
-                out.append(quiet[0])
+            if is_usual and blocks.is_plain and not self.is_held and (quiet := _QUIET_RUN.match(events, start)):
+                out.append(run := quiet[0])
+                if deltas := run.count(b"_block_delta\n"):
+                    self.spend.output_characters += len(run) - deltas * DELTA_FRAMING
                 start = quiet.end()
                 if start == size:
                     break
@@ -100,14 +112,20 @@ class Joiner:
         event = read_object(data) or {}
         kind = event.get("type")
         if kind in ("content_block_delta", "content_block_stop"):
+            self.spend.output_characters += max(len(raw) - DELTA_FRAMING, 0)
             return self.blocks.inside(event, raw)
         if kind == "content_block_start":
             self.has_content = True
+            self.spend.note_block(as_object(event.get("content_block")))
             return self.blocks.start(event, raw)
         if kind == "message_start":
             message = as_object(event.get("message"))
-            merge_usage(self._usage, message.get("usage"))
-            self.spends.append(Spend(self._provider, str(message.get("model") or ""), self._usage))
+            spend = self.spend
+            spend.model, spend.opening = str(message.get("model") or spend.model), as_object(message.get("usage"))
+            spend.message_id = str(message.get("id") or "")
+            merge_usage(spend.usage, spend.opening)
+            self._container = message.get("container") or self._container
+            self.spends.append(spend)
             return raw if self._is_first_leg else b""
         if kind == "message_delta":
             return self._on_message_delta(event, raw)
@@ -120,13 +138,16 @@ class Joiner:
 
     def _on_message_delta(self, event: Json, raw: bytes) -> bytes:
         self.has_content = True
-        merge_usage(self._usage, event.get("usage"))
-        stop_reason = as_object(event.get("delta")).get("stop_reason")
+        spend, delta = self.spend, as_object(event.get("delta"))
+        merge_usage(spend.usage, event.get("usage"))
+        stop_reason, self._container = delta.get("stop_reason"), delta.get("container") or self._container
+        if stop_reason is not None:
+            spend.ending, spend.is_final = delta, bool(event.get("usage"))
         if self.is_held:
             self._ending_raw += raw
             return b""
         self.stop_reason = stop_reason or self.stop_reason
-        closing = b"" if stop_reason is None else self.blocks.end(stop_reason)
+        closing = b"" if stop_reason is None else self._end_blocks()
         if self.blocks.asked or (self.may_pause and stop_reason == "pause_turn"):
             self._ending, self._ending_raw, self.is_held = event, raw, True
             return closing
@@ -137,12 +158,18 @@ class Joiner:
             ending = {"type": "message_delta", "delta": {"stop_reason": "tool_use", "stop_sequence": None}, "usage": {}}
             closing = self._on_message_delta(ending, encode_event("message_delta", **ending))
         else:
-            closing = self.blocks.end(self.stop_reason)
+            closing = self._end_blocks()
         self.has_content = self.is_ended = True
         if self.is_held:
             self._ending_raw += raw
             return closing
         return closing + raw
 
+    def _end_blocks(self) -> bytes:
+        resumption = as_object(as_object(self.spend.ending.get("stop_details")).get("resumption"))
+        return self.blocks.end(goes_on=self.stop_reason in ("pause_turn", "tool_use") or "token" in resumption)
+
     def _with_total_usage(self, event: Json) -> bytes:
+        if self._container:  # the client needs it, whichever leg named it
+            event = event | {"delta": as_object(event.get("delta")) | {"container": self._container}}
         return encode_event("message_delta", **event | {"usage": total_usage(self.spends)})

@@ -90,9 +90,10 @@ class Pairing:
                 self._drop_held()
         return b""
 
-    def end(self, stop_reason: object) -> bytes:
+    def end(self, *, goes_on: bool) -> bytes:
+        """`goes_on`: a later request can still bring the results of calls that are unanswered."""
         self._drop_held()
-        if not self._unanswered or stop_reason in ("pause_turn", "tool_use"):
+        if not self._unanswered or goes_on:
             return b""
         return b"".join(map(self._close_call, list(self._unanswered)))
 

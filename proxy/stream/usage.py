@@ -8,6 +8,7 @@ from proxy.stream.message import Json, as_object
 
 COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 ADVISOR_ITERATION = "advisor_message"
+DELTA_FRAMING = 115  # the bytes of a delta event that are not its text, roughly
 
 
 class Spend(Struct):
@@ -18,6 +19,7 @@ class Spend(Struct):
     usage: Json  # empty if none came
     is_advisor: bool = False
     target_model: str = ""
+    message_id: str = ""
     attempt: int = 0  # its index in the request's attempts
     on_own_credential: bool = False
     opening: Json = {}  # the usage in `message_start`
@@ -27,6 +29,12 @@ class Spend(Struct):
     has_output: bool = False  # a content block began
     ending: Json = {}  # the closing `delta`, with `stop_reason` and `stop_details`
     fallbacks: list[Json] = []  # the `fallback` blocks, in order
+
+    def note_block(self, block: Json) -> None:
+        if block.get("type") == "fallback":
+            self.fallbacks.append(block)
+        else:
+            self.has_output = True
 
     def iterations(self) -> list[Json]:
         listed = self.usage.get("iterations")

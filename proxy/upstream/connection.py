@@ -6,20 +6,15 @@ from typing import Protocol, cast
 
 import httptools
 
+from proxy.upstream.sockets import last_words
+from proxy.wire.headers import Headers
 from proxy.wire.splice import Buffer
 
-Headers = list[tuple[bytes, bytes]]  # names in lower case
-
 _LONGEST_HEAD = 256 * 1024
-_CHUNK_END = b"\n\n\r\n"
-# How a chunk that holds one delta begins, and how long the whole chunk then is. Longer ones go to the parser.
-_DELTA_CHUNK_LENGTHS = {
-    b"%x\r\nevent: content_block_delta" % size: len(b"%x" % size) + size + 4 for size in range(1024)
-}
 
 
 class UpstreamError(Exception):
-    """`cause` is `connect`, `timeout` or `cut`. The message completes the words "The provider ..."."""
+    """`cause` is `connect`, `timeout`, `cut` or `auth`. The message completes the words "The provider ..."."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
@@ -37,9 +32,28 @@ class Listener(Protocol):
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        "_done", "_has_length", "_head_bytes", "_headers", "_is_chunked", "_is_complete", "_is_head_only", "_listener",
-        "_parser", "_pieces", "_status", "_writable", "copy", "has_answered", "heard", "idle_since", "is_paused",
-        "is_reusable", "on_body", "relayed", "shortcut", "transport",
+        "_done",
+        "_has_length",
+        "_head_bytes",
+        "_headers",
+        "_heard",
+        "_is_chunked",
+        "_is_complete",
+        "_is_head_only",
+        "_listener",
+        "_parser",
+        "_pieces",
+        "_request",
+        "_status",
+        "_unsent",
+        "_writable",
+        "bypass",
+        "has_answered",
+        "idle_since",
+        "is_paused",
+        "is_reusable",
+        "on_body",
+        "transport",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -49,18 +63,21 @@ class Connection(asyncio.Protocol):
         self._listener: Listener | None = None
         self._writable: asyncio.Future[None] | None = None
         self._done: asyncio.Future[Exception | None] | None = None
-        # A listener may set this after any read, to be handed the next reads that are each one framed delta.
-        self.shortcut: Callable[[bytes], object] | None = None
-        self.copy: bytearray | None = None  # where those reads are kept too, framing and all
-        # Flags, cleared by whoever watches for silence: a clock read for each event would cost more.
-        self.heard = self.relayed = False
+        # A listener may set this after any read. While the parser is between two chunks it is offered each read
+        # first, and may take one that is whole chunks. Once it declines, it is cleared.
+        self.bypass: Callable[[bytes], bool] | None = None
+        self._heard = False  # a flag, since a clock read for each event would cost more
+        self._unsent = 0
         self.is_paused = False
         self.is_reusable = True
         self.idle_since = 0.0
 
-    def begin(self, listener: Listener, *, head_only: bool) -> "asyncio.Future[Exception | None]":
-        """The future gets `None` when the response is whole, or else what ended it."""
-        self._listener, self._is_head_only = listener, head_only
+    def begin(self, listener: Listener, request: list[Buffer], head_only: bool) -> "asyncio.Future[Exception | None]":
+        """The future gets `None` when the response is whole, or else what ended it.
+
+        `request` is emptied at the response's first byte, after which it can never be sent again.
+        """
+        self._listener, self._request, self._is_head_only = listener, request, head_only
         self._done = asyncio.get_running_loop().create_future()
         self._headers: Headers = []
         self._status = self._head_bytes = 0
@@ -73,10 +90,17 @@ class Connection(asyncio.Protocol):
         if self._listener is None:
             return False
         self.transport.write(data)
-        self.heard = True
+        self._heard = True
         if self._writable is not None:
             await self._writable
         return self._listener is not None
+
+    def has_moved(self) -> bool:
+        """Since the last call, it was read from or took more of the request; or the wait is not the peer's doing."""
+        unsent = 0 if self.has_answered else self.transport.get_write_buffer_size()
+        has_moved = self._heard or self.is_paused or unsent != self._unsent
+        self._heard, self._unsent = False, unsent
+        return has_moved
 
     def pause(self) -> None:
         if self._listener is not None and not self.is_paused:
@@ -98,30 +122,25 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        shortcut = self.shortcut
-        if shortcut is not None:
-            # Sending such a read on with its framing skips both parsers, which saves 23% of a turn's CPU.
-            start, _, rest = data.partition(b"\ndata: ")
-            if _DELTA_CHUNK_LENGTHS.get(start) == len(data) and rest.partition(b"\n")[2] == b"\n\r\n":
-                self.relayed = True
-                shortcut(data)
-                if self.copy is not None:
-                    self.copy += data
+        self._heard = True
+        if (bypass := self.bypass) is not None:
+            if bypass(data):
                 return
-            self.shortcut = None
+            self.bypass = None
         try:
             self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort(UpstreamError("cut", "sent a response that is not valid HTTP"))
         except Exception as error:
-            self.abort(error)
+            self.abort(error.with_traceback(None) if isinstance(error, UpstreamError) else error)
 
     def _parse(self, data: bytes) -> None:
         listener = self._listener
         if listener is None or self._parser is None:
             self.abort()
             return
-        self.heard = self.has_answered = True
+        self.has_answered = True
+        self._request.clear()
         had_head = self._status
         try:
             self._parser.feed_data(data)
@@ -142,9 +161,9 @@ class Connection(asyncio.Protocol):
         listener.on_data(body, self._is_complete)
         if self._is_complete:
             self._finish(None)
-        elif not (self._is_chunked and body.endswith(b"\n\n") and data.endswith(_CHUNK_END)):
+        elif not (self._is_chunked and len(body) >= 16 and data.endswith(body[-16:] + b"\r\n")):
             # Only if the read ended on a chunk's closing CRLF is the parser between chunks, and safe to bypass.
-            self.shortcut = None
+            self.bypass = None
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:  # trailers are dropped
@@ -179,6 +198,8 @@ class Connection(asyncio.Protocol):
             writable.set_result(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if exc is not None and self._listener is not None and (unread := last_words(self.transport)):
+            self.data_received(unread)
         self.is_reusable = False
         self._parser = None
         if self._listener is not None:
@@ -189,7 +210,8 @@ class Connection(asyncio.Protocol):
             )
 
     def _finish(self, error: Exception | None) -> None:
-        self._listener = self.shortcut = self.copy = None
+        self._listener = self.bypass = None
+        self._request = []
         self.resume_writing()
         done, self._done = self._done, None
         if done is not None and not done.done():

@@ -3,15 +3,22 @@
 import asyncio
 import base64
 import os
+import socket
 import ssl
 from collections.abc import Mapping
 from functools import cached_property
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
+import aiohappyeyeballs
+
 from proxy.config.problems import ConfigError
 from proxy.config.urls import BaseUrl, Origin, parse_url
-from proxy.upstream.connection import Connection, Headers, UpstreamError
+from proxy.upstream.connection import Connection, UpstreamError
+from proxy.upstream.sockets import keep_alive
 from proxy.upstream.tls import Tls
+from proxy.wire.headers import Headers
+
+_NEXT_ADDRESS_SECONDS = 0.25  # an address that swallows connections must not use up the whole timeout
 
 
 class Dialer:
@@ -49,13 +56,20 @@ class Dialer:
             raise UpstreamError("connect", f"could not be reached: {reason}") from None
 
     async def _open(self, origin: Origin) -> Connection:
-        _, plain = await asyncio.get_running_loop().create_connection(Connection, origin.host, origin.port)
+        loop = asyncio.get_running_loop()
+        addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+        if len(addresses) == 1:
+            _, plain = await loop.create_connection(Connection, str(addresses[0][4][0]), origin.port)
+        else:
+            sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+            _, plain = await loop.create_connection(Connection, sock=sock)
+        keep_alive(plain.transport)
         return await self._secure(plain, origin) if origin.tls else plain
 
     async def _secure(self, carrier: Connection, origin: Origin) -> Connection:
         connection = Connection()
         try:
-            await Tls(carrier.transport, connection, self._tls, origin.host).start()
+            await Tls(connection, self._tls, origin.host).start(carrier.transport)
         except BaseException:
             carrier.abort()
             raise
@@ -68,7 +82,7 @@ class Dialer:
         hop = await self._open(proxy.origin)
         try:
             answer = _TunnelAnswer()
-            done = hop.begin(answer, head_only=True)
+            done = hop.begin(answer, [], head_only=True)
             hop.transport.write("\r\n".join((*lines, "", "")).encode())
             if await done or answer.status != 200:
                 raise UpstreamError(

@@ -2,19 +2,21 @@
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from proxy.config.urls import Origin
 from proxy.upstream.connection import Connection, Listener, UpstreamError
 from proxy.upstream.dial import Dialer
 from proxy.wire.splice import Buffer
 
-_MOST_IDLE = 512
-_IDLE_SECONDS = 30.0
+_MOST_IDLE = 1024
+# An agent's tools often run for longer than half a minute, and a new TLS connection costs as much CPU as a turn.
+IDLE_SECONDS = 90.0
 _JOINED_WRITE = 32 * 1024  # uvloop writes one buffer at once and queues several: 2% of a small request
 _ONE_WRITE = 1024 * 1024
 # Larger bodies go in slices, or TLS would hold a second, encrypted copy of all of one.
 _SLICE = 256 * 1024
+_FEW_PIECES = 16
 
 
 class Pool:
@@ -28,13 +30,12 @@ class Pool:
         request: list[Buffer],
         listener: Listener,
         connect_timeout: float,
-        *,
         upload: AsyncIterator[Buffer] | None = None,
         head_only: bool = False,
     ) -> None:
         """Send `request`, then `upload`, and return when the listener has had the whole response.
 
-        The listener may empty `request` once the response has begun. Cancelling closes the connection.
+        `request` is emptied once the response has begun. Cancelling closes the connection.
         """
         # An upload cannot be sent twice, so it takes no chance on a connection that may be stale.
         connection = self._take_idle(origin) if upload is None else None
@@ -43,13 +44,13 @@ class Pool:
             is_fresh = connection is None
             connection = connection or await self._dialer.connect(origin, connect_timeout)
             try:
-                done = connection.begin(listener, head_only=head_only)
+                done = connection.begin(listener, request, head_only)
                 if connection.transport.is_closing():
                     connection.abort(UpstreamError("connect", "hung up without answering"))
                 elif upload is None and size <= _JOINED_WRITE:
                     connection.transport.write(b"".join(request))
                 elif upload is None and size <= _ONE_WRITE:
-                    connection.transport.writelines(request)
+                    connection.transport.writelines(request if len(request) < _FEW_PIECES else _gathered(request))
                 else:
                     await _send_slowly(connection, request, upload)
                 error = await done
@@ -69,7 +70,7 @@ class Pool:
     def expire(self, now: float) -> None:
         for origin, idle in list(self._idle.items()):
             for connection in idle:
-                if now - connection.idle_since > _IDLE_SECONDS:
+                if now - connection.idle_since > IDLE_SECONDS:
                     connection.abort()
             idle[:] = [connection for connection in idle if connection.is_reusable]
             if not idle:
@@ -97,7 +98,7 @@ class Pool:
 
 
 async def _send_slowly(connection: Connection, request: list[Buffer], upload: AsyncIterator[Buffer] | None) -> None:
-    for piece in _slices(tuple(request)):
+    for piece in _gathered(tuple(request)):
         if not await connection.write(piece):
             connection.is_reusable = False
             return
@@ -108,8 +109,18 @@ async def _send_slowly(connection: Connection, request: list[Buffer], upload: As
                 return
 
 
-def _slices(pieces: tuple[Buffer, ...]) -> Iterator[Buffer]:
+def _gathered(pieces: Iterable[Buffer]) -> Iterator[Buffer]:
+    """Large pieces in slices, and small ones joined: a translated body has one for each message."""
+    run: list[Buffer] = []
+    size = 0
     for piece in pieces:
-        view = memoryview(piece)
-        for start in range(0, len(view), _SLICE):
-            yield view[start : start + _SLICE]
+        if run and size + len(piece) > _SLICE:
+            yield b"".join(run)
+            run, size = [], 0
+        if len(piece) > _SLICE:
+            yield from (memoryview(piece)[start : start + _SLICE] for start in range(0, len(piece), _SLICE))
+        else:
+            run.append(piece)
+            size += len(piece)
+    if run:
+        yield b"".join(run)

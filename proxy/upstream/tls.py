@@ -1,13 +1,16 @@
-"""TLS for upstream connections: the `ssl` module's, pumped over a plain transport.
+"""TLS: the `ssl` module's, pumped over a plain transport.
 
 The event loop's own TLS layer keeps a 256 KB read buffer and a buffer as large as the largest write for as long as a
 connection lives, which made a stream cost 760 KB. With this one it costs 100.
 """
 
 import asyncio
+import contextlib
 import ssl
 from collections.abc import Iterable
 from typing import Any, cast
+
+from proxy.upstream.sockets import last_words
 
 _RECORD = 16 * 1024  # the most plain text in one
 
@@ -15,16 +18,22 @@ _RECORD = 16 * 1024  # the most plain text in one
 class Tls(asyncio.Protocol, asyncio.Transport):
     """The protocol of the transport below it, and the transport of the protocol above."""
 
-    def __init__(self, below: asyncio.Transport, above: asyncio.Protocol, context: ssl.SSLContext, host: str) -> None:
-        self._below, self._above = below, above
+    def __init__(self, above: Any, context: ssl.SSLContext, host: str | None = None) -> None:
+        """With a host it is a client, and is begun with `start`. With none it is a listener's protocol."""
+        self._above: asyncio.Protocol = above
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
         self._handshake: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
         self._error: Exception | None = None
 
-    async def start(self) -> None:
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """The protocol above is told at once, so that its timeouts cover the handshake."""
+        self._below, self._handshake = cast(asyncio.Transport, transport), None  # a read shakes hands as needed
+        self._above.connection_made(self)
+
+    async def start(self, below: asyncio.Transport) -> None:
         """Take over the transport below. Returns once the peer's certificate is verified; raises `OSError` if not."""
-        handshake = self._handshake
+        handshake, self._below = self._handshake, below
         assert handshake is not None
         if self._below.is_closing():
             raise ConnectionResetError
@@ -62,9 +71,11 @@ class Tls(asyncio.Protocol, asyncio.Transport):
                     raise ssl.SSLZeroReturnError
                 pieces.append(piece)
         except ssl.SSLWantReadError:
-            self._send_pending()
+            pass
         except ssl.SSLError as error:
             ending = error.with_traceback(None)
+        if self._outgoing.pending:
+            self._send_pending()
         if pieces:
             self._above.data_received(b"".join(pieces))
         if ending is not None:
@@ -77,6 +88,8 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._above.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if exc is not None and self._handshake is None and (unread := last_words(self._below)):
+            self.data_received(unread)
         # It holds this object, and the cycle would keep the session's buffers until a collection.
         above, self._above = self._above, asyncio.Protocol()
         if self._handshake is None:
@@ -100,6 +113,15 @@ class Tls(asyncio.Protocol, asyncio.Transport):
             self._fail(error.with_traceback(None))
         if not self._below.is_closing():
             self._below.writelines(records)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._session if name == "ssl_object" else self._below.get_extra_info(name, default)
+
+    def close(self) -> None:
+        with contextlib.suppress(ssl.SSLError):  # it would wait for the peer's own goodbye
+            self._session.unwrap()
+        self._send_pending()
+        self._below.close()
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._above = cast(asyncio.Protocol, protocol)

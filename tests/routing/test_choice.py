@@ -7,7 +7,7 @@ import pytest
 from proxy.outline.read import read_request
 from proxy.routing.choice import by_rendezvous, retry_after
 from proxy.routing.conversation import conversation_id, digest
-from proxy.routing.memory import Table
+from proxy.state.table import Table
 from tests.support.blocks import ask, dump, human, marked, model, say
 from tests.support.mending import table_for
 

@@ -63,7 +63,7 @@ async def test_a_repair_is_disclosed_counted_and_logged(proxy, upstream, path, c
     assert (await proxy.post(DAMAGED, path)).reasons == ["tool-search-pair"]
     assert upstream.seen[0].json["messages"][1] == model("a")
     assert await proxy.metric("repaired_blocks_total", rule="tool-search-pair", applied="true") == 2
-    (line,) = capfd.readouterr().err.splitlines()
+    (line,) = (await proxy.lines(capfd)).splitlines()
     assert json.loads(line)["reasons"] == ["tool-search-pair"] and not re.search("PRIVATE|secret", line)
 
 
@@ -71,8 +71,8 @@ async def test_a_log_line_for_a_terminal(serve, upstream, capfd):
     proxy = await serve(upstream, log_format="text")
     await proxy.post(DAMAGED | {"model": "m\x1b[2J"})
     await proxy.get("/metrics")
-    pattern = r"[\d:]{8} 200 ok m\?\[2J -> upstream \d+ ms input=50 output=5 \[tool-search-pair\]\n"
-    assert re.fullmatch(pattern, capfd.readouterr().err)
+    pattern = r"[\d:]{8} 200 ok m.\[2J -> upstream \d+ ms input=50 output=5 \[tool-search-pair\]\n"
+    assert re.fullmatch(pattern, line := await proxy.lines(capfd)) and "\x1b" not in line
 
 
 @pytest.mark.parametrize(("mode", "counted"), [("observe", 1), ("off", 0)])
@@ -89,12 +89,10 @@ async def test_tokens_are_counted_by_the_upstreams_model_names(proxy, upstream):
         {"type": "message", "input_tokens": 7},
         {"type": "advisor_message", "model": "wise", "input_tokens": 11},
     ]
-    upstream.will(streams("a", iterations=iterations), *(whole(message() | {"model": f"m{n}"}) for n in range(100)))
-    for _ in range(101):
-        await proxy.post(STREAMED)
+    upstream.will(streams("a", iterations=iterations))
+    await proxy.post(STREAMED)
     assert await proxy.metric("tokens_total", model=SONNET, role="executor", kind="input") == 7
     assert await proxy.metric("tokens_total", model="wise", role="advisor", kind="input") == 11
-    assert await proxy.metric("tokens_total", model="other", kind="input") == 100
 
 
 async def test_invalid_json_is_a_400_that_names_the_cause(proxy, upstream):
@@ -112,7 +110,7 @@ async def test_bad_http_is_refused_without_being_quoted(proxy, capfd):
     reader, writer = await proxy.raw(b"POST /v1/messages HTTP/1.1\r\nx-api-key secret\r\n\r\n")
     answer = await reader.read()
     assert b" 400 " in answer and b"invalid_request_error" in answer
-    assert b"secret" not in answer and "secret" not in capfd.readouterr().err
+    assert b"secret" not in answer and "secret" not in (await proxy.lines(capfd))
     writer.close()
 
 
@@ -197,7 +195,7 @@ async def test_a_bug_in_a_rule_sends_the_original(proxy, upstream, monkeypatch, 
     monkeypatch.setattr("proxy.policy.plan.RULES", (rules.Rule("tool-search-pair", SEARCH, half_done),))
     assert (await proxy.post(DAMAGED)).status == 200 and upstream.seen[0].body == dump(DAMAGED)
     assert await proxy.metric("faults_total", stage="repair") == 1
-    log = capfd.readouterr().err
+    log = await proxy.lines(capfd)
     assert "half_done" in log and "PRIVATE" not in log
 
 

@@ -177,7 +177,7 @@ async def test_replicas_share_soft_state_and_outlive_redis(serve, upstream, stac
         upstream.will()
         await proxy.post(thinking, x_claude_code_session_id="s")
         await proxy.post(ask(human("Another conversation"), model="pair"))
-        proxy.runtime.memory.cooldowns.entries.clear()
+        proxy.runtime.memory.cooldowns.adopt("a/m", b"", 0)
         await proxy.post(ask(human("Hi"), model(tool_use()), human(tool_result()), model="pair"))
         assert upstream.seen[0].body == healed and [seen.provider for seen in upstream.seen[1:]] == ["b", "b"]
 
@@ -188,4 +188,4 @@ async def test_replicas_share_soft_state_and_outlive_redis(serve, upstream, stac
     await heal_on_one("while down")
     assert (await two.post(STREAMED)).message
     await start_redis()
-    await eventually(lambda: len(two.runtime.memory.refusals.entries) == 3)
+    await eventually(lambda: len(two.runtime.memory.lessons.entries) == 3)

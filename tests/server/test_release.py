@@ -6,9 +6,10 @@ import gc
 
 import pytest
 
+from proxy.http.client import ClientStream
 from proxy.outline.model import Outline
-from proxy.server.output import Output
-from proxy.server.turn import Turn
+from proxy.relay.leg import Leg
+from proxy.turn.turn import Turn
 from tests.support.blocks import ADVISOR_TOOL, ask, asks, dump, human
 from tests.support.events import OVERLOADED, stream
 from tests.support.proxies import eventually, raw_request
@@ -33,7 +34,7 @@ async def proxy(serve, upstream, unused_tcp_port):
 
 
 def alive():
-    return [type(found).__name__ for found in gc.get_objects() if type(found) in (Turn, Output, Outline)]
+    return [type(found).__name__ for found in gc.get_objects() if type(found) in (Turn, ClientStream, Leg, Outline)]
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from proxy.server.process import listen
+from proxy.process.system import listen
 from proxy.simulator.server import Simulator
 from tests.support.blocks import (
     ADVISOR_TOOL,
@@ -176,7 +176,7 @@ async def test_a_providers_key_never_comes_back(proxy, upstream, capfd):
     for _ in range(2):
         got = await proxy.post(ask(stream=True))
         assert b"Bad key ***" in got.body and "secret" not in str(got.headers)
-    assert "secret" not in str(await proxy.logged(2)) + capfd.readouterr().err
+    assert "secret" not in str(await proxy.logged(2)) + (await proxy.lines(capfd))
 
 
 async def test_an_unguarded_provider_key_serves_only_local_programs(serve, upstream):

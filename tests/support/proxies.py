@@ -16,9 +16,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.config.load import Source
-from proxy.server.process import listen
-from proxy.server.runtime import Runtime
-from proxy.server.worker import Worker
+from proxy.observe import stderr
+from proxy.process.launch import serving
+from proxy.process.system import listen
 from tests.support.blocks import HEADERS, dump
 from tests.support.events import read
 
@@ -80,6 +80,12 @@ class Client:
         assert samples, f"no metric is named {name}"
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
+    async def lines(self, capfd):
+        """What an in-process proxy has logged since the last call."""
+        self.runtime.recorder.flush()
+        await asyncio.to_thread(stderr.flush)
+        return capfd.readouterr().err
+
     async def raw(self, data):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         writer.write(data)
@@ -137,16 +143,10 @@ async def in_process_proxy(folder, upstream, *, config=None, environ=None, **set
     else:
         source = Source(_config_file(folder, config), environ, flags)
     (sock,) = listen("127.0.0.1", 0)
-    worker = Worker(Runtime(source, source.load()), [sock])
-    async with new_session() as session:
+    async with new_session() as session, serving(source, sock) as worker:
         client = Client(session, f"http://127.0.0.1:{sock.getsockname()[1]}")
         client.worker, client.runtime, client.config = worker, worker.runtime, source.path
-        serving = asyncio.create_task(worker.run())
-        try:
-            yield client
-        finally:
-            worker.stop()
-            await serving
+        yield client
 
 
 @contextlib.asynccontextmanager

@@ -17,6 +17,10 @@ pytestmark = pytest.mark.both_loops
 STREAMED = ask(stream=True)
 
 
+def sources(proxy):
+    return [exchange.connection.source for exchange in proxy.runtime.open if exchange.connection.source]
+
+
 @pytest.fixture
 def context(tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -87,7 +91,7 @@ async def test_tls_carries_small_and_large_events_to_a_slow_client(serve, secure
     )
     secure.will([head, *map(frame, events), ending])
     reader, writer = await proxy.raw(raw_request(dump(STREAMED), b"1.0"))
-    await eventually(lambda: any(turn.connection and turn.connection.is_paused for turn in proxy.runtime.open))
+    await eventually(lambda: any(source.is_paused for source in sources(proxy)))
     assert (await reader.read()).partition(b"\r\n\r\n")[2] == b"".join(events)
     writer.close()
 
@@ -218,7 +222,7 @@ async def test_a_slow_client_pauses_the_upstream_read(proxy, upstream):
     events = stream("x" * 1_000_000)
     upstream.will(sse([*events[:3], *[events[3]] * 40, *events[4:]]))
     reader, writer = await proxy.raw(raw_request(dump(STREAMED), b"1.0"))
-    await eventually(lambda: any(turn.connection and turn.connection.is_paused for turn in proxy.runtime.open))
+    await eventually(lambda: any(source.is_paused for source in sources(proxy)))
     assert upstream.written < 30_000_000
     body = (await reader.read()).partition(b"\r\n\r\n")[2]
     assert body == b"".join([*events[:3], *[events[3]] * 40, *events[4:]])
@@ -238,7 +242,7 @@ async def test_a_slow_upstream_pauses_the_upload(serve, stack):
     posting = asyncio.create_task(proxy.post(ask(human("x" * 30_000_000))))
 
     def unsent():
-        return sum(turn.connection.transport.get_write_buffer_size() for turn in proxy.runtime.open if turn.connection)
+        return sum(source.transport.get_write_buffer_size() for source in sources(proxy))
 
     assert await eventually(unsent) < 1_000_000
     stuck.set()

@@ -1,0 +1,44 @@
+"""One call to the management API, as its handlers see it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from proxy.config.store import Edit
+from proxy.errors import ApiError
+from proxy.http.body import read_body
+from proxy.http.exchange import Exchange
+from proxy.wire.headers import JSON, Headers
+from proxy.wire.splice import encode
+from proxy.wire.text import read_object
+
+EditConfig = Callable[[Edit], Awaitable[None]]
+
+
+class Page(NamedTuple):
+    """An answer that is not a 200 of JSON."""
+
+    body: bytes
+    headers: Headers = JSON
+    status: int = 200
+
+    @classmethod
+    def created(cls, value: Any) -> "Page":
+        return cls(encode(value), JSON, 201)
+
+
+class Call:
+    def __init__(self, exchange: Exchange, name: str, edit_config: EditConfig) -> None:
+        """`name` is the last part of the path, where the route has one."""
+        self.exchange, self.runtime, self.name, self.edit_config = exchange, exchange.runtime, name, edit_config
+        self.method, self.headers = exchange.request.method, exchange.request.headers
+        self.query = dict(exchange.request.query)
+
+    async def body(self) -> dict[str, Any]:
+        body = read_object(await read_body(self.exchange))
+        if body is None:
+            raise ApiError(400, "The body must be a JSON object.")
+        return body
+
+
+Handler = Callable[[Call], Awaitable[Any]]
+"""Gives a `Page`, or a value to send as JSON."""

@@ -1,0 +1,1 @@
+"""Who is calling, and whether there is room: keys, limits and budgets."""

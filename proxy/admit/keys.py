@@ -1,0 +1,64 @@
+"""Who is calling, on whose credential, and which other paths they may reach."""
+
+import hashlib
+import re
+import time
+from fnmatch import fnmatchcase
+from urllib.parse import unquote
+
+from proxy.errors import DO_NOT_RETRY, ApiError
+from proxy.providers.base import COUNT_TOKENS, MESSAGES
+from proxy.routing.table import UNLIMITED, RoutingTable, Scope
+from proxy.wire.headers import Caller
+
+CREDENTIAL_REPLACED = "caller-credential-replaced"
+_SEGMENT_END = re.compile(r"[/\\;]")
+
+
+def identify(table: RoutingTable, caller: Caller) -> Scope:
+    """The caller's key, which is taken out of its headers. Only digests are compared, so timing tells nothing."""
+    if not table.needs_key:
+        return UNLIMITED
+    named = caller.named.get(b"seamline-key")
+    found = None
+    for credential in (named, *caller.credentials) if named else tuple(caller.credentials):
+        if (scope := table.scopes.get(hashlib.sha256(credential).digest())) is not None:
+            caller.withhold(credential)
+            found = found or scope
+    if found is None:
+        raise _refusal(
+            "This proxy needs one of its own client keys, in x-api-key, Authorization: Bearer or seamline-key."
+        )
+    return found
+
+
+def check_key(scope: Scope, caller: Caller) -> None:
+    if scope.key.expires is not None and time.time() >= scope.expires_at:
+        raise _refusal(f'The key "{scope.name}" expired on {scope.key.expires}. Ask for a new one.')
+    if scope.key.own_credential and not caller.credentials:
+        raise _refusal(
+            f'The key "{scope.name}" works beside your own Claude login or API key, and none came. Set '
+            'ANTHROPIC_CUSTOM_HEADERS="seamline-key: KEY", and take the key out of ANTHROPIC_API_KEY and '
+            "ANTHROPIC_AUTH_TOKEN."
+        )
+
+
+def check_path(path: str, scope: Scope, *, on_own_credential: bool) -> None:
+    """For a path that is relayed unread. It is judged as the most forgiving server would read it."""
+    segments = [segment for segment in _SEGMENT_END.split(unquote(unquote(path))) if segment]
+    if not {".", ".."}.isdisjoint(segments):
+        raise ApiError(400, "A path may not have a dot segment.")
+    globs = scope.key.paths
+    is_listed = any(fnmatchcase(path, glob) for glob in globs or ())
+    is_allowed = is_listed or (on_own_credential and globs is None and not scope.limits_models)
+    plain = "/" + "/".join(segments).lower()
+    is_guarded = plain in (MESSAGES, COUNT_TOKENS) or (
+        plain.startswith(f"{MESSAGES}/") and (scope.limits_models or (scope.key.has_budget and not on_own_credential))
+    )
+    if not is_allowed or (scope is not UNLIMITED and is_guarded):
+        hint = f" This key may reach {', '.join(globs)}." if globs else ""
+        raise ApiError(404, f"Seamline does not serve {path[:100]} with this config.{hint}")
+
+
+def _refusal(message: str) -> ApiError:
+    return ApiError(401, message, headers=DO_NOT_RETRY)

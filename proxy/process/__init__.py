@@ -1,0 +1,1 @@
+"""Starting, supervising, reloading, handing over and draining."""

@@ -1,0 +1,1 @@
+"""One upstream request: sending it, and making its bytes the client's."""

@@ -1,1 +1,0 @@
-"""The I/O shell around the protocol logic."""

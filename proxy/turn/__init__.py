@@ -1,0 +1,1 @@
+"""What each kind of API request goes through. Start with `story.py`."""

@@ -1,0 +1,41 @@
+"""Money is set aside before a Messages request goes upstream, and its tokens are counted however it ends."""
+
+from proxy.http.client import State
+from proxy.providers.base import Outbound
+from proxy.relay.leg import Leg
+from proxy.relay.results import Broken, Refused, Result
+from proxy.relay.send import send
+from proxy.routing.table import Target
+
+
+async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str, *, on_own_credential: bool) -> Result:
+    exchange, record, decoder = leg.exchange, leg.exchange.record, request.decoder
+    is_advisor = leg.client is not exchange.client
+    purpose = "advisor" if is_advisor else purpose
+    if leg.joiner is None:  # counting tokens is free
+        return await send(leg, request, purpose, target.model, on_own_credential=on_own_credential)
+    spend = leg.joiner.spend
+    spend.model = spend.target_model = target.model
+    spend.is_advisor, spend.on_own_credential = is_advisor, on_own_credential
+    spend.attempt, spend.request_bytes = len(record.attempts), sum(map(len, request.body))
+    if exchange.ticket is not None and not on_own_credential:
+        may_refuse = exchange.client.state is State.WAITING
+        await exchange.ticket.reserve(
+            spend.provider,
+            target.model,
+            record.session,
+            spend.request_bytes,
+            record.max_tokens or 0,
+            may_refuse=may_refuse,
+        )
+    result = None
+    try:
+        result = await send(leg, request, purpose, target.model, on_own_credential=on_own_credential)
+        return result
+    finally:
+        spend.model = decoder.model or spend.model
+        if decoder.usage and not spend.is_final:
+            spend.usage.update(decoder.usage)
+        is_turned_away = isinstance(result, Refused) or (isinstance(result, Broken) and result.cause == "connect")
+        if any(spend.usage.values()) or spend.has_output or not (is_turned_away or leg.connection is None):
+            record.spends.append(spend)
