@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from proxy.admin import providers, usage
+from proxy.admin import keys, providers, usage
 from proxy.admin.call import Call, EditConfig, Handler, Page
 from proxy.admin.console import console_file
 from proxy.errors import ApiError
@@ -30,7 +30,12 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
     "providers": (_READ, providers.listing),
     "providers/": (_WRITE, providers.one),
     "targets": (_READ, providers.targets),
+    "keys": (_READ, keys.listing),
+    "keys/": (_WRITE, keys.one),
+    "usage": (_READ, usage.usage),
     "requests": (_READ, usage.requests),
+    "sessions": (_READ, usage.sessions),
+    "events": (_READ, usage.events),
     "explain": (("POST",), _explain),
 }
 

@@ -1,11 +1,52 @@
 """What the ledger holds, over the management API."""
 
+from collections.abc import Callable
 from typing import Any
 
-from proxy.admin.call import Call
+from proxy.admin.call import Call, Page
+from proxy.errors import ApiError
 from proxy.ledger import reports
+from proxy.ledger.database import Database, LedgerError
+from proxy.ledger.sheets import as_csv
+from proxy.wire.splice import encode
+
+_CSV = [
+    (b"content-type", b"text/csv; charset=utf-8"),
+    (b"content-disposition", b'attachment; filename="usage.csv"'),
+    (b"x-content-type-options", b"nosniff"),
+]
 
 
-async def requests(call: Call) -> Any:
-    call.runtime.recorder.flush()
-    return await call.runtime.recorder.ledger.read(lambda database: reports.requests(database, call.query))
+async def usage(call: Call) -> Page:
+    form = call.query.pop("format", "json")
+    if form == "json":
+        return await _json(call, lambda db, query: {"rows": reports.usage(db, query)})
+    if form != "csv":
+        raise ApiError(400, "format: must be json or csv.")
+    columns = (*reports.grouping(call.query), *reports.TOTALS)
+    return Page(await _read(call, lambda db: as_csv(columns, reports.usage(db, call.query)).encode()), _CSV)
+
+
+async def requests(call: Call) -> Page:
+    return await _json(call, reports.requests)
+
+
+async def sessions(call: Call) -> Page:
+    return await _json(call, reports.sessions)
+
+
+async def events(call: Call) -> Page:
+    return await _json(call, reports.events)
+
+
+async def _json(call: Call, report: Callable[[Database, reports.Query], Any]) -> Page:
+    return Page(await _read(call, lambda db: encode(report(db, call.query))))
+
+
+async def _read(call: Call, job: Callable[[Database], bytes]) -> bytes:
+    recorder = call.runtime.recorder
+    recorder.flush()
+    try:
+        return await recorder.ledger.read(job)
+    except LedgerError as error:
+        raise ApiError(503, f"The ledger cannot be read: {error}") from None

@@ -95,9 +95,8 @@ def _passes(spend: Spend, usage: Json, parts: Sequence[Json]) -> Iterator[tuple[
     hour_writes = _hour_writes(usage)
     for number, part in enumerate(parts, 1):
         model, is_billed, is_last = part.get("model"), True, number == len(parts)
-        has_output = count(part, "output_tokens") > 0
+        has_output = spend.has_output and (not spend.fallbacks or count(part, "output_tokens") > 0)
         if is_last:
-            has_output = has_output if spend.fallbacks else spend.has_output
             is_billed = has_output or _is_billed_without_output(spend.ending)
         elif fallbacks and _declined(part, parts[number]):
             fallback = fallbacks.pop(0)

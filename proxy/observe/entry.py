@@ -1,4 +1,4 @@
-"""A record as a line of the request log."""
+"""A record as a line of the request log, which is also its row in the ledger."""
 
 from datetime import UTC, datetime
 
@@ -7,10 +7,7 @@ from msgspec import Struct
 from proxy.ledger.bills import Bill
 from proxy.ledger.rows import LONGEST_MODEL, Charge, clean
 from proxy.ledger.units import dollars
-from proxy.observe.record import TOKEN_KINDS, Attempt, Record, milliseconds
-from proxy.stream.usage import ADVISOR_ITERATION
-
-_LONGEST_MODEL = 100
+from proxy.observe.record import Attempt, Record, milliseconds
 
 
 class Tokens(Struct, gc=False):
@@ -50,37 +47,6 @@ class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
     capture: str = ""
 
 
-def tokens_of(record: Record) -> list[Tokens]:
-    tokens = []
-    for spend in record.spends:
-        for entry in spend.iterations() if "iterations" in spend.usage else (spend.usage,):
-            model = str(entry.get("model") or spend.model)[:_LONGEST_MODEL]
-            role = "advisor" if spend.is_advisor or entry.get("type") == ADVISOR_ITERATION else "executor"
-            counts = {kind: n for name, kind in TOKEN_KINDS.items() if type(n := entry.get(name)) is int and n > 0}
-            tokens.append(Tokens(spend.provider, model, role, counts))
-    return tokens
-
-
-def entry_of(record: Record, tokens: list[Tokens]) -> Entry:
-    return Entry(
-        datetime.fromtimestamp(record.time, UTC),
-        record.path[:200],
-        record.key or None,
-        record.model[:_LONGEST_MODEL] or None,
-        record.lane,
-        record.provider or None,
-        record.status,
-        record.outcome,
-        record.reasons and list(dict.fromkeys(record.reasons)),
-        record.attempts,
-        record.overhead and milliseconds(record.overhead),
-        record.first_byte and milliseconds(record.first_byte),
-        milliseconds(record.seconds),
-        tokens,
-        record.error,
-    )
-
-
 def _tokens(charge: Charge) -> Tokens:
     counts = {"input": charge.input} if charge.input else {}
     if charge.output:
@@ -92,7 +58,7 @@ def _tokens(charge: Charge) -> Tokens:
     return Tokens(charge.provider, charge.model, charge.role, counts)
 
 
-def billed_entry(record: Record, bill: Bill, capture: str) -> Entry:
+def entry_of(record: Record, bill: Bill, capture: str) -> Entry:
     for attempt in record.attempts:
         attempt.model = clean(attempt.model, LONGEST_MODEL)
     return Entry(

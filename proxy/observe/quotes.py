@@ -22,11 +22,14 @@ _QUOTED = re.compile(
 _NAME = re.compile(r"[\w.:/@\[\]-]{1,80}")
 # What comes before a quoted name that belongs to the protocol or the tools, and not to what anyone wrote.
 _BEFORE_A_NAME = re.compile(
-    r"(?:\b(?:argument|beta|field|function|header|id|model|name|named|parameter|property|reference|role|tag|tool|type"
-    r"|using|use|should be|must be)s?|['\"],? (?:or|and)|['\"],):? ?$",
+    r"(?:\b(?:argument|beta|field|function|header|id|level|model|name|named|parameter|propert(?:y|ie)|reference|role"
+    r"|tag|tool|type|using|use|should be|must be)s?|['\"],? (?:or|and)|['\"],):? ?$",
     re.IGNORECASE,
 )
-_API_WORD = re.compile(r"(?:[a-z]+_)+(?:calls?|id|result|tokens|use)|user|assistant|system|tools?|thinking")
+_API_WORD = re.compile(
+    r"(?:[a-z]+_)+(?:calls?|id|result|tokens|use)"
+    r"|user|assistant|system|developer|thinking|(?:messages|input|tools?)(?:[.\[][\w.\[\]]+)?"
+)
 
 
 def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:

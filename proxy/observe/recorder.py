@@ -19,7 +19,7 @@ from proxy.ledger.threads import Threads
 from proxy.ledger.units import dollars, micros
 from proxy.ledger.writing import extended
 from proxy.observe.captures import Captures, check_folder
-from proxy.observe.entry import Entry, billed_entry
+from proxy.observe.entry import Entry, entry_of
 from proxy.observe.log import Log
 from proxy.observe.metrics import OTHER, Metrics
 from proxy.observe.quotes import upstream_error
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _LARGEST_BATCH = 64
 _MOST_UNPRICED = 100
+_BUSY = (429, 529)  # these come in floods, and quote nothing
 
 
 def check_at_start(config: Config, folder: Path, environ: Mapping[str, str]) -> list[str]:
@@ -96,7 +97,7 @@ class Recorder:
             if _wants_spans(self._environ) and not _cannot_trace(self._environ):
                 from proxy.observe.spans import Spans
 
-                self._spans = Spans(self.log, self._environ)
+                self._spans = Spans(self._environ)
                 stack.push_async_callback(self._spans.close)
             stack.callback(start(self._captures.run).cancel)
             stack.push_async_callback(self._captures.finish)
@@ -111,7 +112,7 @@ class Recorder:
     def finish(self, record: Record) -> None:
         record.seconds = time.monotonic() - record.started
         if record.upstream_error:
-            body = record.refused_body
+            body = None if record.status in _BUSY else record.refused_body
             capture = self._captures.add(record.id, body) if body and _was_invalid(record) else None
             self._refusals[record.id] = upstream_error(record.upstream_error, body), capture or ""
         record.upstream_error, record.refused_body = b"", None
@@ -130,7 +131,7 @@ class Recorder:
             try:
                 error, capture = self._refusals.pop(record.id, (None, ""))
                 total = bill(self.prices, record.spends)
-                entry = billed_entry(record, total, capture)
+                entry = entry_of(record, total, capture)
                 line = encode(entry)
                 # The log gets none of the upstream's words, in case a quote of the prompt is left in them.
                 rows.append(

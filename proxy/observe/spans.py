@@ -1,7 +1,6 @@
 """OpenTelemetry: a span for each request and a child for each attempt. Imported only when tracing is on."""
 
 import asyncio
-import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,12 +19,10 @@ from proxy.ledger.bills import Bill, bill
 from proxy.ledger.prices import Prices, count
 from proxy.ledger.rows import LONGEST_MODEL, clean
 from proxy.ledger.units import dollars
-from proxy.observe.log import Log
 from proxy.observe.record import Attempt, Record
 from proxy.stream.message import as_object
 
 _MOST_WAITING_BATCHES = 64
-_CLOSE_SECONDS = 5
 _VENDORS = {"anthropic": "anthropic", "bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}
 Attributes = dict[str, Any]
 
@@ -33,13 +30,11 @@ Attributes = dict[str, Any]
 class Spans:
     """Spans are made from finished records, on a thread: the SDK takes longer for one than a small request does."""
 
-    def __init__(self, log: Log, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str]) -> None:
         is_named = environ.get("OTEL_SERVICE_NAME") or "service.name=" in environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
         resource = Resource.create(
             {"service.version": __version__} | ({} if is_named else {"service.name": "seamline"})
         )
-        self._complaints = _Complaints(log)
-        logging.getLogger("opentelemetry").addHandler(self._complaints)
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("seamline", __version__)
@@ -55,7 +50,6 @@ class Spans:
     async def close(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._provider.shutdown)
         self._thread.shutdown()
-        logging.getLogger("opentelemetry").removeHandler(self._complaints)
 
     def _make(self, billed: Sequence[tuple[Record, Bill]], config: Config, prices: Prices) -> None:
         for record, total in billed:
@@ -110,7 +104,7 @@ def _of_attempt(record: Record, attempt: Attempt, config: Config) -> Attributes:
         "gen_ai.operation.name": "count_tokens" if record.path.endswith("/count_tokens") else "chat",
         "gen_ai.provider.name": provider and _VENDORS.get(provider.format, "openai"),
         "gen_ai.request.model": clean(attempt.model, LONGEST_MODEL),
-        "gen_ai.request.max_tokens": count({"": record.max_tokens}, "") or None,
+        "gen_ai.request.max_tokens": record.max_tokens if 0 <= (record.max_tokens or 0) < 2**63 else None,
         "gen_ai.request.stream": record.streams,
         "gen_ai.conversation.id": clean(record.session),
         "server.address": origin and origin.host,
@@ -131,6 +125,7 @@ def _of_answer(record: Record, number: int, prices: Prices) -> Attributes:
     last = spends[-1]
     reason = last.ending.get("stop_reason")
     return {
+        "gen_ai.response.id": clean(last.message_id),
         "gen_ai.response.model": clean(last.model, LONGEST_MODEL),
         "gen_ai.response.finish_reasons": (clean(str(reason)),) if reason else None,
         "gen_ai.usage.input_tokens": sum(c.input + c.cache_read + c.cache_write for c in charges),
@@ -142,15 +137,3 @@ def _of_answer(record: Record, number: int, prices: Prices) -> Attributes:
         "gen_ai.usage.cache_read.input_tokens": sum(c.cache_read for c in charges),
         "gen_ai.usage.cache_write.input_tokens": sum(c.cache_write for c in charges),
     }
-
-
-class _Complaints(logging.Handler):
-    """The SDK's errors, as lines of our log."""
-
-    def __init__(self, log: Log) -> None:
-        super().__init__(logging.ERROR)
-        self._log, self._loop = log, asyncio.get_running_loop()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        problem = record.getMessage()[:300]
-        self._loop.call_soon_threadsafe(lambda: self._log.event("error", "Spans not exported", problem=problem))

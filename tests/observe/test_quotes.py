@@ -15,6 +15,8 @@ def kept(message, request=None):
         "Tool reference 'mcp__notes__search' not found in available tools",
         "messages.0.role: Input should be 'user' or 'assistant'",
         "Unsupported parameter: 'max_tokens' isn't supported with this model. Use 'max_completion_tokens' instead.",
+        "Invalid 'messages[2].content'. Unsupported value: 'messages[0].role' does not support 'system'.",
+        "This model does not support effort level 'xhigh'.",
         "prompt is too long: 210000 tokens > 200000 maximum",
     ],
 )
