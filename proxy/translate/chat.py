@@ -1,11 +1,12 @@
 """Requests in OpenAI's Chat Completions format, for it and the servers that imitate it."""
 
 from collections import defaultdict
+from typing import Any
 
 from proxy.stream.message import Json
 from proxy.translate import quirks as q
 from proxy.translate.conversation import Conversation
-from proxy.translate.parts import Call, Document, Image, Output, Thought, Turn
+from proxy.translate.parts import Call, Content, Image, Output, Thought, Turn
 from proxy.translate.rendering import Encoded, array
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -53,7 +54,7 @@ def chat_turn(turn: Turn) -> list[Json]:
         if isinstance(part, Output)
     ]
     turn.carried |= bool(messages)
-    if parts := [_user_part(part, turn) for part in turn.parts if isinstance(part, str | Image | Document)]:
+    if parts := [_user_part(part, turn) for part in turn.parts if isinstance(part, Content)]:
         if turn.carried and q.BRIDGES in turn.dialect.quirks:
             messages.append(_BRIDGE)
         is_text = all(part["type"] == "text" for part in parts)
@@ -64,13 +65,17 @@ def chat_turn(turn: Turn) -> list[Json]:
 
 def _assistant(turn: Turn) -> Json:
     quirks, chosen = turn.dialect.quirks, turn.dialect.reasoning_field
-    lists: dict[str, list[Json | str]] = defaultdict(list)
+    texts: list[str] = []
+    lists: dict[str, list[Any]] = defaultdict(list)
     signature = _NO_SIGNATURE if q.SIGNED_CALLS in quirks else ""
     for part in turn.parts:
-        if isinstance(part, Call):
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, Call):
             call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
-            extra = {"extra_content": {"google": {"thought_signature": signature}}} if signature else {}
-            lists["tool_calls"].append(call | extra)
+            if signature:
+                call["extra_content"] = {"google": {"thought_signature": signature}}
+            lists["tool_calls"].append(call)
             signature = ""
         elif isinstance(part, Thought):
             reasoning = part.reasoning
@@ -80,20 +85,20 @@ def _assistant(turn: Turn) -> Json:
                 lists["reasoning_details"] += reasoning.payload
             elif name in REASONING_FIELDS and (part.text or not reasoning.labels_next):
                 lists[name].append(part.text)
-        elif not isinstance(part, str):
+        else:
             turn.drop("block")
-    text = "\n\n".join(part for part in turn.parts if isinstance(part, str))
-    message: Json = {"role": "assistant", "content": text or (None if "tool_calls" in lists else "")}
-    message |= {name: "".join(map(str, items)) if name in REASONING_FIELDS else items for name, items in lists.items()}
-    if "tool_calls" in lists:
-        if q.REASONED_CALLS in quirks and not message.get("reasoning_content"):
-            message["reasoning_content"] = _NO_REASONING
-    elif not text and q.BRIDGES in quirks:  # such a host refuses an empty message too
+    has_calls = "tool_calls" in lists
+    message: Json = {"role": "assistant", "content": "\n\n".join(texts) or (None if has_calls else "")}
+    for name, items in lists.items():
+        message[name] = "".join(items) if name in REASONING_FIELDS else items
+    if has_calls and q.REASONED_CALLS in quirks and not message.get("reasoning_content"):
+        message["reasoning_content"] = _NO_REASONING
+    if not has_calls and not texts and q.BRIDGES in quirks:  # such a host refuses an empty message too
         message |= _BRIDGE
     return message
 
 
-def _user_part(part: str | Image | Document, turn: Turn) -> Json:
+def _user_part(part: Content, turn: Turn) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, Image):

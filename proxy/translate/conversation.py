@@ -18,8 +18,11 @@ from proxy.wire.splice import encode
 
 _ATTRIBUTION = "x-anthropic-billing-header:"
 _EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}
-_SETTINGS = "model tool_choice max_tokens stream temperature top_p stop_sequences thinking output_config output_format"
-_CARRIED = frozenset(f"{_SETTINGS} messages system tools metadata cache_control".split())
+_SETTINGS = (
+    *("model", "max_tokens", "stream", "temperature", "top_p", "stop_sequences"),
+    *("tool_choice", "thinking", "output_config", "output_format"),
+)
+_CARRIED = frozenset((*_SETTINGS, "messages", "system", "tools", "metadata", "cache_control"))
 _NAMED_WHEN_DROPPED = frozenset({"top_k", "context_management", "service_tier", "container", "fallbacks"})
 
 
@@ -48,7 +51,7 @@ class Conversation:
     ) -> None:
         """`write` and `declare` give the format's form of a turn and of a function."""
         self.settings, self.quirks = settings, dialect.quirks
-        self.request = {key: msgspec.json.decode(raw) for key in _SETTINGS.split() if (raw := draft.member(key))}
+        self.request = {key: msgspec.json.decode(raw) for key in _SETTINGS if (raw := draft.member(key))}
         self.preamble = preamble = _preamble(draft, dialect, declare)
         try:
             self.history = History(draft, preamble.dialect, write)

@@ -2,8 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
 
 from proxy import marks
 from proxy.outline.model import Block
@@ -18,32 +20,33 @@ _LONGEST_NAME = 64
 _LONGEST_ID = 40
 
 
-class Image(NamedTuple):
+class Image(Struct, gc=False):
     url: str
 
 
-class Document(NamedTuple):
+class Document(Struct, gc=False):
     filename: str
     url: str  # a `data:` URL unless the client gave a link
 
 
-class Call(NamedTuple):
+class Call(Struct, gc=False):
     id: str
     name: str
     arguments: str
 
 
-class Output(NamedTuple):
+class Output(Struct, gc=False):
     id: str
     text: str
 
 
-class Thought(NamedTuple):
+class Thought(Struct, gc=False):
     text: str
     reasoning: marks.Reasoning
 
 
-Part = str | Image | Document | Call | Output | Thought
+Content = str | Image | Document
+Part = Content | Call | Output | Thought
 
 
 def shorten(text: str, longest: int) -> str:
@@ -64,7 +67,7 @@ def function_name(name: str, long_names: dict[str, str]) -> str:
 class Turn:
     """Neighbours of one role are one turn, as in the Messages API."""
 
-    __slots__ = ("carried", "dialect", "dropped", "long_names", "parts", "role", "summary", "waiting")
+    __slots__ = ("carried", "dialect", "dropped", "file_sizes", "long_names", "parts", "role", "summary", "waiting")
 
     def __init__(self, role: str, dialect: q.Dialect, carried: bool) -> None:
         self.role = "user" if role == "system" and q.NOTES_AS_USER in dialect.quirks else role
@@ -73,6 +76,7 @@ class Turn:
         self.parts: list[Part] = []
         self.summary = ""  # of a compaction, which stands for everything before it
         self.waiting: set[str] = set()  # calls that have no result yet
+        self.file_sizes: list[int] = []
         self.long_names: dict[str, str] = {}
         self.dropped: dict[str, None] = {}
 
@@ -81,79 +85,79 @@ class Turn:
 
     def add(self, content: Any, facts: Iterable[Block]) -> None:
         for block, fact in zip(_blocks(content), facts, strict=False):
-            if block["type"] in ("thinking", "redacted_thinking"):
-                self.parts += self._thought(block, fact.seal)
-            elif block["type"] != "compaction":
+            kind = block["type"]
+            if kind in ("thinking", "redacted_thinking"):
+                self._add_thought(block, fact.seal)
+            elif kind != "compaction":
                 self.parts += self._parts(block)
             elif block.get("content") and isinstance(block["content"], str):
                 self.summary = block["content"]
-                self.parts, self.waiting, self.dropped = [], set(), {}
+                self.parts, self.waiting, self.dropped, self.file_sizes = [], set(), {}, []
 
-    def _inside(self, content: Any) -> Iterator[Part]:
-        for block in _blocks(content):
-            yield from self._parts(block)
+    def _inside(self, content: Any) -> list[Part]:
+        return [part for block in _blocks(content) for part in self._parts(block)]
 
-    def _parts(self, block: Json) -> Iterator[Part]:
+    def _parts(self, block: Json) -> list[Part]:
         kind = block["type"]
         if kind == "text":
-            if block["text"]:
-                yield str(block["text"])
-        elif kind == "tool_use":
+            return [str(block["text"])] if block["text"] else []
+        if kind == "tool_use":
             self.waiting.add(block["id"])
             arguments = encode(block.get("input", {})).decode()
-            yield Call(self._call_id(block["id"]), function_name(block["name"], self.long_names), arguments)
-        elif kind == "tool_result":
-            yield from self._result(block)
-        elif kind in ("image", "document"):
-            yield from self._media(kind, block)
-        elif kind == "search_result":
-            yield f"{block.get('title', '')} ({block.get('source', '')})"
-            yield from self._inside(block.get("content"))
-        else:
-            self.drop("server-tool-history" if kind.endswith(("_tool_use", "_tool_result")) else "block")
+            return [Call(self._call_id(block["id"]), function_name(block["name"], self.long_names), arguments)]
+        if kind == "tool_result":
+            return self._result(block)
+        if kind in ("image", "document"):
+            return self._media(kind, block)
+        if kind == "search_result":
+            return [f"{block.get('title', '')} ({block.get('source', '')})", *self._inside(block.get("content"))]
+        self.drop("server-tool-history" if kind.endswith(("_tool_use", "_tool_result")) else "block")
+        return []
 
-    def _thought(self, block: Json, seal: int) -> Iterator[Thought]:
+    def _add_thought(self, block: Json, seal: int) -> None:
         reasoning, dialect = marks.read_signature(block.get("signature")), self.dialect
         if reasoning is None or reasoning.provider != dialect.provider:
             self.drop("thinking")
         elif dialect.reasoning_field != "none" and f"{q.UNREADABLE}{seal}" not in dialect.quirks:
-            yield Thought(block.get("thinking") or "", reasoning)
+            self.parts.append(Thought(block.get("thinking") or "", reasoning))
         else:
             self.drop("thinking")
             if reasoning.labels_next:  # which is not reasoning, and so still returns
                 reasoning.payload = None
-                yield Thought("", reasoning)
+                self.parts.append(Thought("", reasoning))
 
     def _call_id(self, call_id: str) -> str:
         if q.NINE_CHARACTER_IDS not in self.dialect.quirks or _NINE_CHARACTERS.fullmatch(call_id):
             return shorten(call_id, _LONGEST_ID)
         return "".join(_ID_ALPHABET[byte % 62] for byte in hashlib.sha256(call_id.encode()).digest()[:9])
 
-    def _result(self, block: Json) -> Iterator[Part]:
+    def _result(self, block: Json) -> list[Part]:
         """A function's output is text alone, so its images and documents follow it as user content."""
-        parts = list(self._inside(block.get("content")))
-        text = "\n\n".join(part for part in parts if isinstance(part, str))
+        text, others = block.get("content"), []
+        if not isinstance(text, str):
+            parts = self._inside(text)
+            text = "\n\n".join([part for part in parts if isinstance(part, str)])
+            others = [part for part in parts if not isinstance(part, str)]
         text = f"Error: {text}" if block.get("is_error") else text
-        if block["tool_use_id"] in self.waiting:
-            self.waiting.remove(block["tool_use_id"])
-            yield Output(self._call_id(block["tool_use_id"]), text or "(no text output)")
-        else:
-            yield f"Further output of a tool call:\n{text}"
-        yield from (part for part in parts if not isinstance(part, str))
+        if block["tool_use_id"] not in self.waiting:
+            return [f"Further output of a tool call:\n{text}", *others]
+        self.waiting.remove(block["tool_use_id"])
+        return [Output(self._call_id(block["tool_use_id"]), text or "(no text output)"), *others]
 
-    def _media(self, kind: str, block: Json) -> Iterator[Part]:
+    def _media(self, kind: str, block: Json) -> list[Part]:
         source = block["source"]
         if source["type"] in ("text", "content"):
-            yield from self._inside(source.get("data") or source.get("content"))
-        elif source["type"] not in ("base64", "url"):
+            return self._inside(source.get("data") or source.get("content"))
+        if source["type"] not in ("base64", "url"):
             self.drop("file")
-            yield f"[An uploaded {kind} that this model cannot read.]"
-        elif (q.NO_IMAGES if kind == "image" else q.NO_FILES) in self.dialect.quirks:
+            return [f"[An uploaded {kind} that this model cannot read.]"]
+        if (q.NO_IMAGES if kind == "image" else q.NO_FILES) in self.dialect.quirks:
             self.drop(kind)
-            yield f"[An attached {kind} that this model cannot read.]"
-        else:
-            url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
-            yield Image(url) if kind == "image" else Document(block.get("title") or "document.pdf", url)
+            return [f"[An attached {kind} that this model cannot read.]"]
+        url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
+        if url.startswith("data:"):
+            self.file_sizes.append(len(url))
+        return [Image(url) if kind == "image" else Document(block.get("title") or "document.pdf", url)]
 
 
 def _blocks(content: Any) -> Iterable[Json]:

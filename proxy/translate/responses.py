@@ -3,7 +3,7 @@
 from proxy.stream.message import Json
 from proxy.translate import quirks as q
 from proxy.translate.conversation import Conversation
-from proxy.translate.parts import Call, Document, Image, Output, Thought, Turn
+from proxy.translate.parts import Call, Content, Image, Output, Thought, Turn
 from proxy.translate.rendering import Encoded, array
 
 FINAL_ANSWER = "final_answer"
@@ -45,7 +45,7 @@ def responses_turn(turn: Turn) -> list[Json]:
     content: list[Json] = []
     thoughts: list[Json] = []  # the API refuses a reasoning item that nothing follows
     phase = ""
-    last_call = max((index for index, part in enumerate(turn.parts) if isinstance(part, Call)), default=-1)
+    calls = [index for index, part in enumerate(turn.parts) if isinstance(part, Call)]
     for index, part in enumerate(turn.parts):
         if isinstance(part, Thought):
             phase = part.reasoning.phase
@@ -62,15 +62,16 @@ def responses_turn(turn: Turn) -> list[Json]:
         elif turn.role != "assistant":
             content.append(_input_part(part))
         elif isinstance(part, str):
-            label = {"phase": phase or ("commentary" if index < last_call else FINAL_ANSWER)} if turn.carried else {}
-            items.append({"type": "message", "role": "assistant", "content": part, **label})
+            items.append({"type": "message", "role": "assistant", "content": part})
+            if turn.carried:
+                items[-1]["phase"] = phase or ("commentary" if calls and index < calls[-1] else FINAL_ANSWER)
         else:
             turn.drop("block")
         thoughts, phase = [], ""
     return [*items, {"type": "message", "role": turn.role, "content": content}] if content else items
 
 
-def _input_part(part: str | Image | Document) -> Json:
+def _input_part(part: Content) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     if isinstance(part, Image):

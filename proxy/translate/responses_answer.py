@@ -25,7 +25,8 @@ _decode_delta = msgspec.json.Decoder(_Delta).decode
 class ResponsesTranslator(Translator):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._is_streamed = False  # the current item's text came in deltas
+        # The kinds of unfinished item whose text came in deltas. Some servers finish all items at the very end.
+        self._streamed: set[str] = set()
         self._phase = ""  # of the current message, until its text begins
 
     def continuation(self, payload: bytes) -> str | None:
@@ -33,8 +34,11 @@ class ResponsesTranslator(Translator):
             event = _decode_delta(payload)
         except (ValueError, RecursionError):
             return None
-        continues = event.type == _TEXT_DELTA if self._open == b"text" else event.type in _REASONING_DELTAS
-        return event.delta if continues and self._is_streamed and not self._phase else None
+        if self._open == b"text":
+            continues = event.type == _TEXT_DELTA and "message" in self._streamed and not self._phase
+        else:
+            continues = event.type in _REASONING_DELTAS and "reasoning" in self._streamed
+        return event.delta if continues else None
 
     def on_document(self, document: Json) -> None:
         self._note(document)
@@ -54,16 +58,17 @@ class ResponsesTranslator(Translator):
             return
         self.start()
         if kind in (_TEXT_DELTA, "response.refusal.delta"):
-            self._is_streamed = True
+            self._streamed.add("message")
             self.is_refusal |= kind != _TEXT_DELTA
             self._say(event.get("delta"))
         elif kind in _REASONING_DELTAS:
-            if not self._is_streamed:
+            if "reasoning" not in self._streamed:
                 self.close_block()
-            self._is_streamed = True
+            self._streamed.add("reasoning")
             self.thinking(str(event.get("delta") or ""))
-        elif kind == "response.reasoning_summary_part.added" and event.get("summary_index") and self._is_streamed:
-            self.thinking("\n\n")
+        elif kind == "response.reasoning_summary_part.added":
+            if event.get("summary_index") and "reasoning" in self._streamed:
+                self.thinking("\n\n")
         elif kind == "response.output_item.added":
             self._phase = str(as_object(event.get("item")).get("phase") or "")
         elif kind == "response.output_item.done":
@@ -79,9 +84,10 @@ class ResponsesTranslator(Translator):
 
     def _on_item(self, item: Json) -> None:
         """Only a finished item has its whole arguments and its whole encrypted reasoning."""
-        kind, was_streamed = item.get("type"), self._is_streamed
+        kind = str(item.get("type"))
+        was_streamed = kind in self._streamed
         parts = [] if was_streamed else list(map(as_object, as_list(item.get("summary") or item.get("content"))))
-        self._is_streamed = False
+        self._streamed.discard(kind)
         if kind == "function_call":
             self.call(item.get("call_id"), str(item.get("name")), str(item.get("arguments") or ""))
         elif kind == "message":

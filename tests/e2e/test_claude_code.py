@@ -140,6 +140,13 @@ async def test_a_tool_loop_on_a_host_with_quirks(claude, serve, simulator, targe
     assert len(refusals(simulator)) == refused and len(simulator.received) == 5 + refused
 
 
+async def test_a_session_that_never_searched_recovers_without_the_proxy_by_itself(claude, proxy, simulator):
+    assert answered(await claude(proxy, "Hello", "--model", BINDING, ENABLE_TOOL_SEARCH="false"))
+    assert answered(await claude(simulator, "Go on", "-c", "--model", BINDING, ENABLE_TOOL_SEARCH="false"))
+    (refusal,) = refusals(simulator)
+    assert "bound to a different conversation" in refusal
+
+
 async def test_translated_reasoning_survives_a_resume(claude, serve, simulator):
     proxy = await serve(simulator, config=TRANSLATED)
     for flags in (), ("-c",):

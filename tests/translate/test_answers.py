@@ -107,6 +107,18 @@ def test_responses_streamed_and_not_agree():
     assert marks.read_signature(streamed["content"][0]["signature"]).payload["encrypted_content"] == "whole"
 
 
+def test_items_that_all_finish_at_the_end_are_not_repeated():
+    items = {"type": "reasoning", "content": [{"text": "a"}]}, {"type": "message", "content": [{"text": "b"}]}
+    events = openai_stream(
+        {"type": "response.reasoning_text.delta", "delta": "a"},
+        {"type": "response.output_text.delta", "delta": "b"},
+        *({"type": "response.output_item.done", "item": item} for item in items),
+        {"type": "response.completed"},
+    )
+    thinking, text = read(translate(ResponsesTranslator, events))["content"]
+    assert (thinking["thinking"], text) == ("a", say("b"))
+
+
 def test_responses_endings():
     cut_short = {"type": "response.incomplete", "response": {"incomplete_details": {"reason": "max_output_tokens"}}}
     assert read(translate(ResponsesTranslator, openai_stream(cut_short)))["stop_reason"] == "max_tokens"
