@@ -64,6 +64,16 @@ class Frames(CloudDecoder):
             return self._fail(events, ApiError(502, f'The provider "{self._provider}" sent {damage}.'))
         return b"".join(events)
 
+    def quick(self, data: bytes) -> bytes:
+        frame = self._reader.peek(data)
+        if frame is None or self._has_failed or frame[0].get(":event-type") != "chunk":
+            return b""
+        try:
+            data = _decode_chunk(frame[1]).data
+        except (ValueError, RecursionError):
+            return b""
+        return _event(data) if data.startswith(_DELTA) else b""
+
     def _fail(self, events: list[bytes], error: ApiError) -> bytes:
         self._has_failed = True
         return b"".join(events) + sse.frame("error", error.body)

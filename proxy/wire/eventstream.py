@@ -48,6 +48,16 @@ class FrameReader:
             self.damage = str(error)
         return frames
 
+    def peek(self, data: bytes) -> Frame | None:
+        """The frame, if the read is exactly one, sound, and with the headers of the last. It changes nothing."""
+        known = self._raw_headers
+        middle = _PRELUDE + len(known)
+        if self._torn or self.damage or not middle + 4 <= len(data) <= self._limit or data[_PRELUDE:middle] != known:
+            return None
+        if _read_prelude(data) != (len(data), len(known), crc32(data[:8])):
+            return None
+        return (self._headers, data[middle:-4]) if crc32(data[:-4]) == _read_checksum(data, -4)[0] else None
+
     def _read(self, data: bytes, frames: list[Frame]) -> int:
         start, size = 0, len(data)
         while size - start >= _PRELUDE:

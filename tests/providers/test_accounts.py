@@ -16,7 +16,7 @@ async def test_a_turn_costs_what_it_does_at_anthropic(serve, simulator, cloud, s
     for provider in "home", cloud:
         await proxy.post(ask(model=f"{provider}/claude-haiku-4-5-20251001", stream=stream))
     there, home = await proxy.logged(2)
-    assert there["costUsd"] == home["costUsd"] > 0 and not there["estimated"]
+    assert there["costUsd"] == home["costUsd"] > 0 and not there.get("estimated")
 
 
 @pytest.mark.parametrize("cloud", ["aws", "google"])

@@ -37,6 +37,16 @@ async def test_frames_become_the_events_that_they_hold(proxy, upstream):
     assert got.message["content"] == content and got.headers["content-type"].startswith("text/event-stream")
 
 
+def test_only_a_lone_sound_delta_takes_the_quick_way():
+    decoder, delta = Frames("p", 1000), FRAMES[2]
+    decoder.feed(FRAMES[0] + FRAMES[1])
+    assert decoder.quick(delta) == decoder.feed(delta) != b""
+    flipped = [(int.from_bytes(delta) ^ 1 << bit).to_bytes(len(delta)) for bit in range(len(delta) * 8)]
+    assert not any(map(decoder.quick, [b"", delta[:-1], delta * 2, FRAMES[-1], *flipped]))
+    decoder.feed(delta[:5])
+    assert not decoder.quick(delta)
+
+
 def test_line_breaks_and_unknown_frames_do_not_disturb_the_events():
     other = frame(strings(event_type="metadata", message_type="event"), b"?")
     frames = other + event_frame(b'{\r\n"a": 1,\n\n"type": "ping"}') + event_frame(b'{"type": "a\\nb"}')
@@ -54,8 +64,10 @@ def test_line_breaks_and_unknown_frames_do_not_disturb_the_events():
         (frame(strings(event_type="chunk"), b'{"bytes":"!"}'), "api_error", "holds no event"),
     ],
 )
-async def test_a_stream_that_goes_wrong_ends_on_one_error(proxy, upstream, last, kind, words):
-    upstream.will(binary([b"".join([*FRAMES[:3], last, *FRAMES[3:]])]))
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_a_stream_that_goes_wrong_ends_on_one_error(proxy, upstream, last, kind, words, at_once):
+    frames = [*FRAMES[:3], last, *FRAMES[3:]]
+    upstream.will(binary([b"".join(frames)] if at_once else frames))
     *before, end = parse((await proxy.post(ask(model=AWS, stream=True))).body)
     assert [event["type"] for event in before] == ["message_start", "content_block_start", "content_block_delta"]
     assert end["error"]["type"] == kind and words in end["error"]["message"]

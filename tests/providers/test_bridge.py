@@ -77,7 +77,7 @@ async def test_tool_changes_go_with_their_beta(proxy, upstream):
     upstream.will(
         invalid("Unexpected value(s) `mid-conversation-tool-changes-2026-07-01` for the `anthropic-beta` header.")
     )
-    await proxy.post(ask(human("Go"), notice(change("tool_addition", "Late")), **AGENT), anthropic_beta=BETAS)
+    await proxy.post(ask(human("Go"), notice(change("addition", "Late")), **AGENT), anthropic_beta=BETAS)
     resent = upstream.seen[1]
     assert b"tool_addition" not in resent.body and resent.json["tools"][1] == function("Late")
     assert "new-2099-01-01" in resent.json["anthropic_beta"]
