@@ -1,0 +1,110 @@
+"""`/api/keys`."""
+
+import asyncio
+from urllib.parse import quote
+
+import pytest
+
+from tests.support.blocks import SONNET, ask
+from tests.support.proxies import ADMIN_TOKEN
+from tests.support.upstream import streams
+
+CONFIG = """[server]
+ledger = "ledger.db"
+
+[keys.ana]
+key = "${ANA_KEY}"
+team = "${TEAM}"  # from the environment
+expires = 2099-03-01
+
+# The one that we pay for.
+[providers.home]
+base_url = "${UP}"
+api_key = "home-secret"
+
+[prices."*"]
+input = 0
+output = 10
+"""
+
+
+@pytest.fixture
+async def proxy(serve, upstream):
+    return await serve(upstream, config=CONFIG, environ={"ANA_KEY": "ana-secret", "TEAM": "payments"})
+
+
+async def test_keys_are_listed_with_their_spend_and_no_secret(proxy, upstream):
+    upstream.will(streams("OK", output_tokens=30_000))
+    await proxy.post(ask(stream=True), x_api_key="ana-secret")
+    (shown,) = (await proxy.admin("GET", "keys")).json["keys"]
+    assert shown.pop("resetsAt").endswith("-01T00:00:00Z")
+    assert shown == {
+        "name": "ana",
+        "team": "payments",
+        "budgetPeriod": "month",
+        "expires": "2099-03-01",
+        "ownCredential": False,
+        "toolSearch": True,
+        "spentUsd": 0.3,
+    }
+
+
+@pytest.mark.parametrize("name", ["ci", 'night "build"', "a/b.c", "100%25 é"])
+async def test_a_key_is_made_limited_and_revoked(proxy, name):
+    path = f"keys/{quote(name, safe='')}"
+    made = await proxy.admin("PUT", path, {"budgetUsd": 5})
+    secret = made.json["key"]
+    assert (made.status, made.json["name"]) == (201, name) and secret not in proxy.config.read_text()
+    assert (await proxy.post(ask(), x_api_key=secret)).status == 200
+    patched = (await proxy.admin("PATCH", path, {"models": [SONNET]})).json
+    assert patched["budgetUsd"] == 5 and "key" not in patched
+    assert (await proxy.post(ask(), x_api_key=secret)).status == 403
+    replaced = await proxy.admin("PUT", path, {"team": "night"})
+    assert replaced.status == 200 and not {"key", "budgetUsd", "models"} & replaced.json.keys()
+    assert (await proxy.post(ask(), x_api_key=secret)).status == 200
+    assert (await proxy.admin("DELETE", path)).json == {"name": name, "deleted": True}
+    assert (await proxy.post(ask(), x_api_key=secret)).status == 401 and proxy.config.read_text() == CONFIG
+
+
+async def test_saving_what_was_read_keeps_the_files_form(proxy):
+    shown = (await proxy.admin("GET", "keys/ana")).json
+    assert (await proxy.admin("PUT", "keys/ana", shown)).json == shown
+    assert set(CONFIG.splitlines()) <= set(proxy.config.read_text().splitlines())
+    assert "pay for.\n[providers.home]" in proxy.config.read_text()
+
+
+async def test_of_two_calls_that_create_one_key_only_one_gets_a_secret(proxy):
+    answers = await asyncio.gather(*(proxy.admin("PUT", "keys/ci", {}) for _ in range(4)))
+    (secret,) = (answer.json["key"] for answer in answers if "key" in answer.json)
+    assert (await proxy.post(ask(), x_api_key=secret)).status == 200
+    careful = await proxy.post({}, "/api/keys/ci", "PUT", authorization=f"Bearer {ADMIN_TOKEN}", if_none_match="*")
+    assert careful.status == 412
+
+
+async def test_revoking_the_only_key_in_the_file_shuts_everyone_out(spawn, upstream):
+    proxy = await spawn("--upstream", upstream.url, config='[keys.own]\nkey = "own"\nown_credential = true\n')
+    assert (await proxy.admin("DELETE", "keys/own")).status == 200
+    assert (await proxy.admin("GET", "keys")).json == {"keys": []}
+    assert (await proxy.get("/v1/models", seamline_key="own")).status == 401
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "words"),
+    [
+        ("PATCH", "keys/absent", {}, 404, "No key is named"),
+        ("DELETE", "keys/absent", None, 404, "No key is named"),
+        ("GET", "keys?team=a", None, 400, "team: unknown parameter"),
+        ("PUT", "keys/%0A", {}, 400, "printable name"),
+        ("PUT", "keys/ci", {"budget": 5}, 400, 'Did you mean "budgetUsd"'),
+        ("PUT", "keys/ci", {"budgetUsd": "5"}, 400, "budgetUsd: must be"),
+        ("PUT", "keys/ci", {"key": "chosen"}, 400, "key: cannot be written"),
+        ("PATCH", "keys/ana", {"keySha256": None}, 400, "keySha256: cannot be written"),
+        ("PATCH", "keys/ana", {"models": ["${ANA_KEY}"]}, 400, "may not contain ${"),
+        ("PATCH", "keys/ana", {"expires": "2027-02-30"}, 400, "expires: is not a date"),
+        ("PATCH", "keys/ana", {"providers": ["absent"]}, 400, "no provider is named"),
+        ("PATCH", "keys/ana", {"budgetUsd": 1, "paths": ["/v1/*"]}, 400, "batches"),
+    ],
+)
+async def test_a_mistake_is_named_and_changes_nothing(proxy, method, path, body, status, words):
+    got = await proxy.admin(method, path, body)
+    assert (got.status, proxy.config.read_text()) == (status, CONFIG) and words in got.error
