@@ -18,7 +18,19 @@ import pytest
 from proxy.ledger.rows import Charge, Row
 from proxy.ledger.store import Store
 from proxy.ledger.units import micros, new_id
+from tests.support.blocks import ask, human
 from tests.support.proxies import program
+
+CONFIG = """
+default_provider = "first"
+providers.first = {base_url = "${UP}", api_key = "provider-secret", first_party = true}
+providers.second = {base_url = "${UP}", api_key = "provider-secret", first_party = true}
+combos.pair.targets = ["first/claude-opus-4-8", "second/claude-opus-4-8"]
+keys.ana = {key = "client-secret", team = "payments"}
+prices."claude-sonnet-*" = {input = 2, output = 10}
+"""
+ANA = {"x_api_key": "client-secret", "x_claude_code_session_id": "s-1"}
+HELLO = ask(human("Hello"), stream=True)
 
 
 class PostgresServer:
