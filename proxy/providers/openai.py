@@ -31,6 +31,7 @@ class _Translating(Decoder):
 
     def __init__(self, translator: Translator, model: str) -> None:
         self._translator, self._model = translator, model
+        self.quick = translator.quick  # type: ignore[method-assign]  # one call fewer for each event
 
     @property
     def model(self) -> str:  # type: ignore[override]

@@ -79,16 +79,14 @@ class Translator:
     def on_end(self, *, terminated: bool) -> None:
         """The stream is over; `terminated` if it said `[DONE]`. Without a call to `finish` it counts as cut."""
 
-    def quick(self, read: bytes) -> bytes:
+    def quick(self, data: bytes) -> bytes:
         """The delta for a read that is one such event. Any other gives nothing, and must be fed."""
-        if self._plain_delta and not self._buffer.torn and (event := SOLE_EVENT.fullmatch(read)):
+        if self._plain_delta and not self._buffer.torn and (event := SOLE_EVENT.fullmatch(data)):
             text = self.continuation(event[1])
             return self._plain_delta % encode(text) if text else b""
         return b""
 
     def feed(self, data: bytes) -> bytes:
-        if delta := self.quick(data):
-            return delta
         for payload in each_data(self._buffer.feed(data)):
             if self._is_finished:
                 break

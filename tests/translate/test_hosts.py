@@ -1,15 +1,17 @@
 """Each host's refusals, through a running proxy: the turn is answered, and the next one pays for no refusal."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
+from proxy.translate.chat_answer import ChatTranslator
 from proxy.translate.quirks import HEALS
 from tests.support.blocks import ask, dump, function, human, kinds, model, notice, thought, tool_result, tool_use
 from tests.support.claude import refusals
-from tests.support.events import chat_stream
-from tests.support.upstream import sse, whole
+from tests.support.events import chat_stream, openai_stream, read
+from tests.support.upstream import STREAM_HEAD, chunk, sse, whole
 from tests.translate.test_requests import IMAGE, PDF
 
 CONFIG = """
@@ -182,3 +184,26 @@ async def test_a_failed_finish_fails_over_if_nothing_has_gone_out(route, upstrea
 def test_every_cause_is_in_the_manual():
     page = (Path(__file__).parents[2] / "docs/openai-providers.md").read_text()
     assert [heal.cause for heal in HEALS if f"`{heal.cause}`" not in page] == []
+
+
+async def test_plain_text_chunks_go_around_the_parsers(route, upstream, monkeypatch):
+    fed, feed = [], ChatTranslator.feed
+    monkeypatch.setattr(ChatTranslator, "feed", lambda self, data: fed.append(data) or feed(self, data))
+    first, *rest = chat_stream(*({"content": word} for word in ("One", " two", " three")))
+    heard = asyncio.Event(), asyncio.Event()
+    upstream.will([STREAM_HEAD, chunk(first), heard[0], chunk(rest[0]), heard[1], *sse(rest[1:])[1:]])
+    async with (await route(upstream)).open(ask(model="chat/gpt", stream=True)) as response:
+        body = await response.content.readuntil(b"One")
+        heard[0].set()
+        body += await response.content.readuntil(b"two")
+        heard[1].set()
+        body += await response.content.read()
+    assert read(body)["content"][0]["text"] == "One two three" and b"two" not in b"".join(fed)
+
+
+async def test_usage_before_a_failure_is_counted_under_the_providers_name(route, upstream):
+    *events, done = chat_stream({"content": "Half"}, finish="error")
+    upstream.will(sse([*events, *openai_stream({"usage": {"prompt_tokens": 70}}), done]))
+    proxy = await route(upstream)
+    assert b"event: error" in (await proxy.post(ask(model="chat/alias", stream=True))).body
+    assert await proxy.metric("tokens_total", model="gpt", kind="input") == 70
