@@ -30,12 +30,14 @@ USER = 1 << 5
 ROLE = ASSISTANT | USER
 MARKER = 3 << 6
 UNTIMED, FIVE_MINUTES, ONE_HOUR = 1 << 6, 2 << 6, 3 << 6
+REMINDER = 1 << 8  # one of Claude Code's notes, beside a prompt
 
-_LAYOUT = struct.Struct("BB8s")
+_TAG, _LAYOUT = struct.Struct("<HB"), struct.Struct("<HB8s")
 _NOTHING = _LAYOUT.pack(OPENS | IGNORED, 0, b"")
 _ROLES = {"assistant": ASSISTANT, "user": USER}
 _MOST_POSITIONS = 255
 _ARRAY, _STRING, _ATTRIBUTION = map(re.compile, (rb"\[", b'"', b'"x-anthropic-billing-header:'))
+_REMINDER = re.compile(b'"<system-reminder>')
 _Fields = dict[str, Raw]
 _TEXT, _TOOL_RESULT, _IMAGE = Raw(b'"text"'), Raw(b'"tool_result"'), Raw(b'"image"')
 
@@ -44,8 +46,8 @@ _PLAIN_PROMPT = re.compile(
     rb'\{"role":"user","content":\[\{"(?:type":"text",'
     rb'|(?:type":"tool_result","tool_use_id":"[^"]*+"|tool_use_id":"[^"]*+","type":"tool_result"),"content":")'
 )
-_REPLY_TAGS = [bytes((OPENS | ASSISTANT, positions)) for positions in range(_MOST_POSITIONS + 1)]
-_TEXT_TAG, _RESULT_TAG, _TOOL_TAG = bytes((OPENS | USER, 1)), bytes((OPENS | USER | RESULT, 1)), bytes((OPENS, 1))
+_REPLY_TAGS = [_TAG.pack(OPENS | ASSISTANT, positions) for positions in range(_MOST_POSITIONS + 1)]
+_TEXT_TAG, _RESULT_TAG, _TOOL_TAG = (_TAG.pack(OPENS | flags, 1) for flags in (USER, USER | RESULT, 0))
 
 
 class Piece(Struct, gc=False):
@@ -72,9 +74,10 @@ def unpack(packed: bytes) -> Iterator[Piece]:
         yield Piece(flags, positions, value, index)
 
 
-def bare_digests(packed: bytes) -> bytes:
-    """Without the flags, which change when a marker moves."""
-    return b"".join([value for _, _, value in _LAYOUT.iter_unpack(packed)])
+def identity(message: bytes) -> bytes:
+    """What tells one first message from another. Claude Code moves its reminders when the model changes."""
+    found = list(_LAYOUT.iter_unpack(message))
+    return b"".join([value for flags, _, value in found if not flags & REMINDER] or [value for _, _, value in found])
 
 
 def pack_messages(messages: Sequence[Message], body: bytes, *, is_spaced: bool) -> bytes:
@@ -158,6 +161,8 @@ def _message_digest(role: str, blocks: list[_Fields]) -> bytes:
 def _make_plain(block: _Fields) -> int:
     """Puts a block into its plain form, and returns its flags."""
     flags, kind = _take_marker(block), block.get("type")
+    if kind == _TEXT:
+        return flags | (REMINDER if _REMINDER.match(block.get("text", _TEXT)) else 0)
     if kind != _TOOL_RESULT:
         return flags | (IMAGE if kind == _IMAGE else 0)
     if _ARRAY.match(content := block.get("content", _TEXT)):

@@ -153,7 +153,7 @@ def _is_spaced(outline: Outline) -> bool:
 
 
 def _thread(key: str, session: bytes, agent: bytes, messages: Sequence[Message]) -> int:
-    first = pieces.bare_digests(messages[0].digest) if messages else b""
+    first = pieces.identity(messages[0].digest) if messages else b""
     name = hashlib.blake2b(msgspec.msgpack.encode((FORMAT, key, session, agent, first)), digest_size=8)
     return int.from_bytes(name.digest(), signed=True)
 

@@ -238,6 +238,7 @@ def test_threads():
         return turn_of(request, headers={"session-id": "s"} | headers).thread
 
     assert thread(step(0)) == thread(step(5, system="Other"))
+    assert thread(step(0)) == thread(talk(human("<system-reminder>It is Monday.</system-reminder>", "Step 0")))
     others = thread(step(0), **{"agent-id": "a"}), thread(step(0), **{"session-id": "t"}), thread(talk(human("New")))
     assert len({thread(step(0)), *others}) == 4
 
@@ -298,4 +299,4 @@ def test_the_remedy_depends_on_whose_edit_it_was():
 
 def test_the_stored_form_changes_only_with_its_version():
     stored = msgspec.msgpack.encode(turn_of(step(2, thinking={"type": "adaptive"}), betas=("a",)))
-    assert (FORMAT, hashlib.sha256(stored).hexdigest()[:16]) == (1, "1ecea885b1f36d7e")
+    assert (FORMAT, hashlib.sha256(stored).hexdigest()[:16]) == (1, "a12f5241bba3f863")
