@@ -121,6 +121,9 @@ def _find_miss(db: Database, row: Row, kept: list[_Kept], first: Pass, spend: Sp
     before = turns[chosen]
     if before.is_automatic and not db.query("SELECT 1 FROM caching_providers WHERE provider = ?", (before.provider,)):
         return None
+    # A heal that only withholds an edit leaves no reason code in the plan.
+    heals = [f"healed-{labels[0]}" for counter, labels, _ in row.events if counter == "heals" and labels[1] == "healed"]
+    turn = msgspec.structs.replace(turn, reasons=(*heals, *turn.reasons))
     cause, by, where = diagnose(before, turn, (row.at - earlier[chosen].at) / 1e6)
     return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, _price(row, spend, first, tokens))
 

@@ -51,7 +51,7 @@ async def test_an_injection_that_is_taken_back(proxy, upstream):
     tools = [function(f"Tool{n}") for n in range(12)]
     turns = (step(2, tools=tools), COLD), (step(3, tools=tools), refuses(400), COLD)
     miss = await last_miss(proxy, upstream, *turns)
-    assert miss["by"] == "seamline" and "tool-search-injected" in miss["where"]
+    assert (miss["by"], miss["where"]) == ("seamline", "tools.Tool0 (healed-injection-refused, tool-search-injected)")
 
 
 async def test_a_refused_turn_and_a_count_are_no_predecessors(proxy, upstream):
