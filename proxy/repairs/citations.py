@@ -13,6 +13,7 @@ from proxy.outline.draft import Draft, edit_block
 from proxy.outline.model import Block, Place, Sources
 from proxy.repairs.removal import edit_blocks
 from proxy.wire.splice import edit_array, field, items
+from proxy.wire.text import read_object
 
 Doomed = dict[Place, set[bytes]]  # the citations to drop from each text
 
@@ -85,7 +86,7 @@ def _unlisted(draft: Draft, lost: Collection[Place]) -> Doomed:
             cited = ((raw, read_citation(raw)) for raw in _citations(block))
             found[place] = {raw for raw, one in cited if one.needs().searches and str(one.url) not in urls}
         elif (content := field(block.raw, "content")).startswith(b"["):
-            urls.update(str(read_citation(hit).url) for hit in items(content) if hit.startswith(b"{"))
+            urls.update(str(hit.get("url")) for hit in map(read_object, items(content)) if hit)
     return found
 
 

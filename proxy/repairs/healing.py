@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import msgspec
+
 from proxy.outline import advisor_shape
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
@@ -58,9 +60,12 @@ class Heal:
     def lesson(self, refusal: Refusal) -> Iterable[str]:
         if refusal.status not in self.statuses or not re.search(self.wording, f"{refusal.message}\n{refusal.code}"):
             return ()
-        if self.learn is not None:
-            return self.learn(refusal)
-        return ALWAYS if self.edit is None or self.edit(refusal.sent.copy(), frozenset(ALWAYS)) else ()
+        try:
+            if self.learn is not None:
+                return self.learn(refusal)
+            return ALWAYS if self.edit is None or self.edit(refusal.sent.copy(), frozenset(ALWAYS)) else ()
+        except msgspec.ValidationError:  # a part that the outline had skipped is malformed, so no resend can pass
+            return ()
 
 
 def _is_clients_own_choice(refusal: Refusal) -> bool:

@@ -294,3 +294,9 @@ def test_an_image_file_shows_its_size_and_whether_it_is_whole(file):
 
 def test_a_garbled_png_is_not_whole():
     assert not pictures.is_whole(png(comment=b"good").replace(b"good", b"evil"))
+
+
+def test_a_part_that_cannot_be_read_teaches_nothing():
+    body = dump(ask(GO, model(tool_use()), human(tool_result("t1", [SHOT | {"id": 7}])))).replace(b":7}", b":1e999}")
+    refused = healing.Refusal(400, "Could not process image", "", plan(body)[0].draft, {})
+    assert healing.diagnose(refused, healing.HEALS, injected=False) == {}
