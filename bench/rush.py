@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import re
 import shlex
 import sys
 import time
@@ -13,12 +14,13 @@ from bench.scenarios import Row
 from bench.subjects import Lab, Subject
 
 # The hardest case: every turn uses all the output that it reserved, and nothing else has a price.
-_OUTPUT_TOKENS = 256
-_USD_A_MILLION = 1000
+_OUTPUT_TOKENS = 25
+_USD_A_MILLION = 10_000
 _TURN_USD = _OUTPUT_TOKENS * _USD_A_MILLION / 1e6
 _TURNS_AN_AGENT = 1.5  # so that the budget runs out while all of them are at work
 _RETRY_SECONDS = 0.05  # far sooner than they are told to
 _LONGEST_SECONDS = 60
+_MAX_TOKENS = re.compile(rb'"max_tokens":\d+')
 _CONFIG = f"""
 server.ledger = "rush-{{port}}.db"
 providers.bench = {{base_url = "{{upstream}}", first_party = true, api_key = "provider-key"}}
@@ -48,8 +50,8 @@ async def _until_spent(endpoint: Endpoint, agent: Agent) -> int:
     turns, deadline = 0, time.monotonic() + _LONGEST_SECONDS
     with contextlib.closing(await Connection.open(endpoint)) as connection:
         while time.monotonic() < deadline:
-            body, order = agent.request(_OUTPUT_TOKENS, 2, grows=False)
-            reply = await connection.send(body)
+            body, order = agent.request(_OUTPUT_TOKENS, 20, grows=False)
+            reply = await connection.send(_MAX_TOKENS.sub(b'"max_tokens":%d' % _OUTPUT_TOKENS, body))
             if reply.ending(order) == "whole":
                 turns += 1
             elif reply.status != 429:
