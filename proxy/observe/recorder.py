@@ -94,10 +94,8 @@ class Recorder:
     ) -> AsyncIterator[None]:
         """`start` runs a background task."""
         async with contextlib.AsyncExitStack() as stack:
-            if _wants_spans(self._environ) and not _cannot_trace(self._environ):
-                from proxy.observe.spans import Spans
-
-                self._spans = Spans(self._environ)
+            self._spans = self._start_spans()
+            if self._spans is not None:
                 stack.push_async_callback(self._spans.close)
             stack.callback(start(self._captures.run).cancel)
             stack.push_async_callback(self._captures.finish)
@@ -105,6 +103,17 @@ class Recorder:
             stack.callback(start(self.ledger.run).cancel)
             stack.callback(self.flush)
             yield
+
+    def _start_spans(self) -> "Spans | None":
+        if not _wants_spans(self._environ) or _cannot_trace(self._environ):
+            return None
+        from proxy.observe.spans import Spans
+
+        try:
+            return Spans(self._environ)
+        except Exception as error:  # the SDK has no one type for a setting that it refuses
+            self.log.event("warning", "No spans are sent: an OTEL_ variable is wrong", problem=str(error)[:200])
+            return None
 
     def bill(self, record: Record) -> Bill:
         return bill(self.prices, record.spends)

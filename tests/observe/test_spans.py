@@ -6,6 +6,7 @@ from proxy.config.schema import Config
 from proxy.observe.recorder import check_at_start
 from tests.support.blocks import SONNET
 from tests.support.ledgers import ANA, CONFIG, HELLO
+from tests.support.proxies import eventually
 from tests.support.upstream import refuses, streams
 
 service = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
@@ -51,3 +52,10 @@ def test_a_protocol_that_is_not_spoken_is_named_unless_tracing_is_off(tmp_path):
     assert "http/protobuf" in check_at_start(Config(), tmp_path, environ)[0]
     for off in ({"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}):
         assert not check_at_start(Config(), tmp_path, environ | off)
+
+
+async def test_a_wrong_variable_costs_only_the_spans(spawn, upstream):
+    environ = {"OTEL_EXPORTER_OTLP_ENDPOINT": upstream.url, "OTEL_BSP_MAX_QUEUE_SIZE": "0"}
+    proxy = await spawn("--upstream", upstream.url, environ=environ)
+    assert (await proxy.post(HELLO)).status == 200
+    await eventually(lambda: "max_queue_size" in proxy.log.read_text())
