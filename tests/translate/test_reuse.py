@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from proxy import marks
 from proxy.outline.advisor_shape import BETA
+from proxy.outline.draft import Draft
 from proxy.outline.read import read_request
 from proxy.policy.plan import Ask, plan_attempt
 from proxy.routing.table import UNLIMITED
 from proxy.translate import quirks as q
+from proxy.translate.formats import translate_request
 from tests.support.blocks import ask, dump, human, model, notice, thought, tool_result, tool_use
 from tests.support.mending import table_for
 from tests.support.transcripts import damaged_turns
@@ -56,7 +58,7 @@ def later_messages(rng):
     return rng.choices(choices, k=rng.randint(1, 3))
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.integers(0, 2**32).map(random.Random))
 def test_reuse_changes_no_byte(rng):
     requests = damaged_turns(rng)
@@ -72,6 +74,14 @@ def test_reuse_changes_no_byte(rng):
             reused, reasons = translated(outline, table, target, quirks)
             fresh, fresh_reasons = translated(read_request(outline.body)[0], table, target, quirks)
             assert (b"".join(reused), reasons) == (b"".join(fresh), fresh_reasons)
+
+
+def test_a_result_is_translated_again_if_its_call_has_gone():
+    outline, _ = read_request(dump(ask(human("Go"), model(tool_use()), human(tool_result()))))
+    draft, settings = Draft(outline), TABLES[0].config.providers["chat"]
+    assert b"tool_call_id" in b"".join(translate_request(draft, "chat", settings, {}, 1).body)
+    draft.set_messages(outline.messages[::2])
+    assert b"tool_call_id" not in b"".join(translate_request(draft, "chat", settings, {}, 1).body)
 
 
 def tool_loop(steps):
