@@ -64,9 +64,7 @@ class Explanation:
         return {**verdict, "target": self.target, "findings": self.findings}
 
 
-def explain(
-    data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = None, *, judge: Judge = lambda *_: None
-) -> Explanation:
+def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = None, *, judge: Judge) -> Explanation:
     """With no `betas`, the client is taken to have sent those that it needs: a saved body does not show them."""
     try:
         body = decode_file(data).encode()

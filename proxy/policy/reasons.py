@@ -34,6 +34,8 @@ _DROPPED = """thinking server-tool-history block document image file stop-sequen
 context-management service-tier container fallbacks field"""
 WHY = {
     **{f"healed-{cause}": sentence for cause, sentence in _HEALED.items()},
+    **{f"heal-failed-{cause}": f"{sentence} The resend failed too." for cause, sentence in _HEALED.items()},
+    "caller-credential-replaced": "The caller sent a credential of its own, and the provider's was used instead.",
     **{f"dropped-{part}": f"This provider cannot be sent part of the request: {part}." for part in _DROPPED.split()},
     "token-count-estimated": "This provider cannot count tokens, so Seamline estimated them.",
     "cloud-bridged": "A beta or a field that this cloud never takes is left out or renamed.",
