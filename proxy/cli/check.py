@@ -1,10 +1,13 @@
 """`seamline check`."""
 
+import tomllib
+
 from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.config.checks import check_exposure
 from proxy.config.clouds import BEDROCK, endpoint_of
 from proxy.config.problems import ConfigError
 from proxy.config.schema import CLOUD_AUTHS, Config
+from proxy.process.certificate import load_certificate
 from proxy.providers.base import Provider
 from proxy.providers.credentials import credential_for
 from proxy.providers.identities import IDENTITIES, MissingCredentialError
@@ -18,7 +21,10 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     source = source_of(file, upstream, first_party)
     config = source.load()
     check_exposure(config, config.server.host)
+    load_certificate(config.server)
     table, credentials = RoutingTable(config), _cloud_credentials(config)
+    if source.path and not tomllib.loads(source.read()):
+        print(f"{source.path} is empty, but for any comments, so the defaults apply.")
     print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
     _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
     if credentials:
@@ -37,7 +43,10 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     keys = {
         name: f"models: {_listed(key.models)}; providers: {_listed(key.providers)}" for name, key in config.keys.items()
     }
-    _section("Client keys", keys or {"none": "any caller is served"})
+    _section(
+        "Client keys",
+        keys or {"none": "every caller gets 401" if config.server.require_key else "any caller is served"},
+    )
     advisor = config.advisor
     if advisor.mode != "off":
         _section("The proxy's Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})

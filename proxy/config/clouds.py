@@ -112,8 +112,6 @@ def _check_auth(path: str, provider: Provider, endpoint: Endpoint | None) -> Non
             raise ConfigError(f'{path}.auth: "{auth}" uses the cloud\'s credentials, not an api_key. Keep one of them.')
         if endpoint is not None and endpoint.auth != auth:
             raise ConfigError(f'{path}.auth: {endpoint.title} takes "{endpoint.auth}" or an api_key, not "{auth}".')
-        if provider.format.startswith("openai"):
-            raise ConfigError(f'{path}.auth: "{auth}" is for providers of Claude. Give this one an api_key.')
         if parse_url(provider.base_url).is_anthropic:
             raise ConfigError(f"{path}.auth: Anthropic's own API takes an api_key, not a cloud's credentials.")
     elif auth is not None and provider.format in _BY_FORMAT and provider.api_key is None:

@@ -5,7 +5,7 @@ if refused. A request has two resends, after which Claude Code would start to tu
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from proxy.outline import model as m
 from proxy.outline.draft import Draft
@@ -117,11 +117,7 @@ def _refused_betas(refusal: Refusal) -> list[str]:
     if named := [beta for beta in sent.betas if beta in words]:
         return named
     doubtful = [beta for beta in sent.betas if not sent.member(_SETTLED.get(_family(beta), ""))]
-    return doubtful if doubtful and not _is_last_resend(refusal) else list(sent.betas)
-
-
-def _is_last_resend(refusal: Refusal) -> bool:
-    return BETA in refusal.known or FIELD in refusal.known
+    return doubtful or list(sent.betas)
 
 
 def _search_goes_with_betas(refusal: Refusal) -> Iterable[str]:
@@ -133,19 +129,19 @@ def _search_goes_with_betas(refusal: Refusal) -> Iterable[str]:
 
 
 def _refused_fields(refusal: Refusal) -> list[str]:
-    """An error may name only the first. So on the last resend, every top-level field that is not a usual one goes."""
+    """An error may name only the first. After an earlier refusal no resend is spare, so unknown fields go too."""
     sent = refusal.sent
     names = [name for path in _REFUSED_PATH.findall(refusal.message[:4000]) if (name := field_at(path))]
     if _ESSENTIAL.intersection(names) or ("output_config" in names and b'"format"' in sent.member("output_config")):
         return []
     names = [name for name in names if remove_field(sent.copy(), name)]
-    if names and _is_last_resend(refusal):
+    if names and refusal.known:
         names += [key for key in sent.outline.members if key not in _ESSENTIAL | _USUAL and "." not in key][:32]
     return names
 
 
-def _metadata_sent(refusal: Refusal) -> list[str]:
-    return ["metadata"] if refusal.sent.member("metadata") else []
+def _sent(name: str) -> Callable[[Refusal], list[str]]:
+    return lambda refusal: [name] if remove_field(refusal.sent.copy(), name) else []
 
 
 def _without_attribution(draft: Draft, _: frozenset[str]) -> bool:
@@ -167,6 +163,7 @@ HEALS = (
         TOOL_SEARCH, r"defer_loading: Extra inputs|(?:tool type|Input tag) 'tool_(?:search|reference|addition|removal)"
     ),
     Heal(FIELD, "Extra inputs are not permitted", learn=_refused_fields),
-    Heal(FIELD, r"(?<![.\w])(?:requestM|m)etadata\b", learn=_metadata_sent),
+    Heal(FIELD, r"(?<![.\w])(?:requestM|m)etadata\b", learn=_sent("metadata")),
+    Heal(FIELD, r"thinking(?:\.\w+)?\.display: Input should", learn=_sent("thinking.display")),
     Heal(ATTRIBUTION, "x-anthropic-billing-header is a reserved keyword", _without_attribution),
 )

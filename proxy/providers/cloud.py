@@ -1,10 +1,8 @@
 """Claude at a cloud. This serves those that speak the Messages API; Bedrock and Vertex add their envelopes to it."""
 
-import asyncio
-import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,19 +10,16 @@ from proxy.config import clouds, schema
 from proxy.outline.draft import Draft
 from proxy.providers import bridge, model_ids
 from proxy.providers.anthropic import Anthropic, estimated_count
-from proxy.providers.base import CredentialError, Decoder, Order, Outbound
+from proxy.providers.base import Decoder, Order, Outbound
 from proxy.providers.capabilities import FIRST_PARTY, GATEWAY, Capabilities
+from proxy.providers.cloud_auth import CloudAuth
 from proxy.providers.cloud_errors import cloud_error, is_in_envelope
-from proxy.providers.credentials import credential_for
-from proxy.providers.identities import MissingCredentialError
 from proxy.repairs.healing import Lessons
 from proxy.wire.headers import JSON, Caller, Headers, returned_headers
-from proxy.wire.splice import Buffer
 
 # A client's own would steer billing or guardrails under the operator's identity, or break the signature.
 _CLOUD_HEADERS = (b"x-amz", b"x-goog-", b"x-vertex-", b"x-ms-")
 _CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'")
-_MOST_HASHED_ON_THE_LOOP = 512 * 1024
 
 
 class Offer(NamedTuple):
@@ -88,7 +83,7 @@ class CountDecoder(CloudDecoder):
         return estimated_count(self._draft)
 
 
-class Cloud(Anthropic):
+class Cloud(CloudAuth, Anthropic):
     heals = bridge.HEALS
     decoder = CloudDecoder()
     replaced_headers: frozenset[bytes] = frozenset()
@@ -102,7 +97,6 @@ class Cloud(Anthropic):
         if self.endpoint is clouds.BEDROCK and settings.format == "anthropic":  # it has no route for counting
             self.capabilities = replace(self.capabilities, count_tokens=False).overridden_by(settings)
         self._refused_betas = offer.refused_betas.union(() if self.capabilities.advisor else ["advisor-tool"])
-        self.credential = credential_for(settings.auth) if settings.auth in schema.CLOUD_AUTHS else None
         if self.endpoint is clouds.MANAGED:
             self.key_style = "bearer"
         # A signature covers the body, and other paths' bodies are streamed.
@@ -134,39 +128,3 @@ class Cloud(Anthropic):
         if self.relays_paths:
             return caller.forwarded(request.betas, replaced)
         return caller.forwarded(request.betas, replaced | {b"content-type"}) + b"content-type: application/json\r\n"
-
-    async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
-        if self.credential is None or own is not None:
-            return await super().authorize(request, own)
-        try:
-            found = await self.credential.get()
-        except MissingCredentialError as error:
-            raise CredentialError(f"has no {self.credential.identity.title} credential: {error}") from None
-        if self.settings.auth != "aws":
-            return b"authorization: Bearer %b\r\n" % found.encode()
-        is_large = sum(map(len, request.body)) > _MOST_HASHED_ON_THE_LOOP
-        digest = await asyncio.to_thread(_digest, request.body) if is_large else _digest(request.body)
-        return self._signature(request, digest, found)
-
-    def secrets(self) -> Iterable[str]:
-        """AWS answers a bad signature by quoting what it signed, the session token included."""
-        return *super().secrets(), *(self.credential.secrets if self.credential else ())
-
-    def _signature(self, request: Outbound, digest: str, keys: Any) -> bytes:
-        from botocore.auth import SigV4Auth
-        from botocore.awsrequest import AWSRequest
-
-        host, settings = self.url.origin.host_header, self.settings
-        sent = {"host": host, "content-type": "application/json", **(settings.headers or {})}
-        url = f"https://{host}{self.target(request)}"
-        signed = AWSRequest(request.method, url, {**sent, "x-amz-content-sha256": digest})
-        SigV4Auth(keys, settings.aws_service, settings.region).add_auth(signed)
-        return "".join(f"{name}: {value}\r\n" for name, value in signed.headers.items() if name not in sent).encode()
-
-
-def _digest(body: Sequence[Buffer]) -> str:
-    """botocore would need the pieces joined, which copies the body."""
-    digest = hashlib.sha256()
-    for piece in body:
-        digest.update(piece)
-    return digest.hexdigest()

@@ -8,9 +8,18 @@ from proxy.providers.anthropic import Anthropic
 from proxy.providers.base import Provider
 from proxy.providers.bedrock import Bedrock
 from proxy.providers.cloud import Cloud
+from proxy.providers.cloud_auth import CloudAuth
 from proxy.providers.openai import OpenAI
 from proxy.providers.vertex import Vertex
 from proxy.repairs import healing
+
+
+class _OpenAIAtCloud(CloudAuth, OpenAI):
+    pass
+
+
+def _openai(name: str, settings: schema.Provider, *, is_default: bool) -> Provider:
+    return (_OpenAIAtCloud if settings.auth in schema.CLOUD_AUTHS else OpenAI)(name, settings, is_default=is_default)
 
 
 def _messages_api(name: str, settings: schema.Provider, *, is_default: bool) -> Provider:
@@ -20,8 +29,8 @@ def _messages_api(name: str, settings: schema.Provider, *, is_default: bool) -> 
 
 FORMATS: dict[str, Callable[..., Provider]] = {
     "anthropic": _messages_api,
-    "openai-chat": OpenAI,
-    "openai-responses": OpenAI,
+    "openai-chat": _openai,
+    "openai-responses": _openai,
     "bedrock": Bedrock,
     "vertex": Vertex,
 }

@@ -4,6 +4,7 @@ A credential that the environment names is loaded by itself: if it is wrong, tha
 go on to whatever other identity the machine has.
 """
 
+import json
 import os
 from collections.abc import Callable
 from datetime import UTC
@@ -57,13 +58,11 @@ def _fetch_aws() -> Grant:
 
 
 def _find_aws() -> str | None:
-    from botocore.credentials import EnvProvider
     from botocore.exceptions import ProfileNotFound
     from botocore.session import Session
 
     if os.environ.get("AWS_ACCESS_KEY_ID"):
         _need("AWS_SECRET_ACCESS_KEY")
-        EnvProvider().load()
         return "AWS_ACCESS_KEY_ID"
     session = Session()
     try:
@@ -83,8 +82,8 @@ def _fetch_google() -> Grant:
 
     request: Any = Request()
     library: Any = google.auth
-    if path := _google_file():
-        found, _ = library.load_credentials_from_file(path, _GOOGLE_SCOPES)
+    if key := _google_key():
+        found, _ = library.load_credentials_from_dict(key, _GOOGLE_SCOPES)
     else:
         found, _ = library.default(_GOOGLE_SCOPES)
     found.refresh(request)
@@ -93,18 +92,25 @@ def _fetch_google() -> Grant:
 
 
 def _find_google() -> str | None:
-    if _google_file():
+    if _google_key():
         return _GOOGLE_FILE
     folder = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config/gcloud")
     return "gcloud's login" if (folder / "application_default_credentials.json").is_file() else None
 
 
-def _google_file() -> str | None:
-    path = os.environ.get(_GOOGLE_FILE)
-    if path and not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        # Not quoted: a common mistake is to put the key itself there.
-        raise MissingCredentialError(f"{_GOOGLE_FILE} does not name a file that can be read")
-    return path
+def _google_key() -> dict[str, Any] | None:
+    """The variable's value is never quoted: a common mistake is to put the key itself there."""
+    if not (path := os.environ.get(_GOOGLE_FILE)):
+        return None
+    try:
+        key = json.loads(Path(path).read_bytes())
+    except OSError:
+        raise MissingCredentialError(f"{_GOOGLE_FILE} does not name a file that can be read") from None
+    except ValueError:
+        key = None
+    if not isinstance(key, dict) or "type" not in key:
+        raise MissingCredentialError(f"the file that {_GOOGLE_FILE} names is not a whole JSON key")
+    return key
 
 
 def _fetch_azure() -> Grant:

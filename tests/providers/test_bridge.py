@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from proxy.outline.advisor_shape import BETA
 from tests.support.blocks import (
     ADVISOR_TOOL,
     OPUS,
@@ -100,6 +101,7 @@ LOOP = [human("Go"), model(tool_use() | {"caller": {"type": "direct"}}), human(m
         (extra("messages.1.content.0.tool_use.caller"), ask(*LOOP), b"caller"),
         (extra("system.0.cache_control.ephemeral.ttl"), ask(*LOOP, system=[marked(say("S"), "1h")]), b"ttl"),
         (extra("thinking.adaptive.display"), ask(thinking={"type": "adaptive", "display": "omitted"}), b"display"),
+        (invalid("thinking.adaptive.display: Input should be 'omitted'"), ask(thinking=AGENT["thinking"]), b"display"),
         (extra("output_config.effort"), ask(**EFFORT), b"effort"),
         (invalid("metadata.user_id: fails the pattern"), ask(metadata={"user_id": "{}"}), b"user_id"),
         (
@@ -145,3 +147,24 @@ async def test_an_advisor_that_was_wrongly_vouched_for_is_withheld(serve, upstre
     upstream.will(invalid("tool type 'advisor_20260301' is not supported for this model"))
     assert (await proxy.post(ask(tools=[ADVISOR_TOOL]))).status == 200
     assert [b"advisor" in seen.body for seen in upstream.seen] == [True, False]
+
+
+async def test_a_new_beta_on_a_later_turn_costs_only_itself(proxy, upstream):
+    for betas in BETAS, f"{BETAS},newer-2099-02-02":
+        upstream.will(invalid("invalid beta flag"))
+        await proxy.post(ask(**AGENT), anthropic_beta=betas)
+        assert upstream.seen[1].json["anthropic_beta"] == [EDITS, SEARCH]
+
+
+async def test_thinking_that_a_move_has_unbound_is_healed_beside_the_betas(serve, simulator):
+    home = '[providers.home]\nbase_url = "${UP}"\nfirst_party = true\napi_key = "cloud-secret"\n'
+    proxy = await serve(simulator, config=home + BOTH)
+    messages = [human("[sim: think tool=Bash tool=Bash]")]
+    for provider in "home", "aws", "home":
+        request = ask(
+            *messages, tools=[ADVISOR_TOOL | {"model": "claude-opus-5-5"}], model=f"{provider}/claude-opus-5-5"
+        )
+        content = (await proxy.post(request, anthropic_beta=f"{BETA},new-2099-01-01")).message["content"]
+        messages += [model(*content), human(tool_result(content[-1].get("id")))]
+    refused = [seen.path[:7] for seen in simulator.received if "signature" in (seen.refusal or "")]
+    assert refused == ["/model/", "/v1/mes"] and content[-1]["type"] == "text"

@@ -14,7 +14,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from proxy.providers import cloud, credentials
+from proxy.providers import cloud_auth, credentials
 from proxy.providers.credentials import credential_for
 from tests.support.blocks import OPUS, ask, human
 from tests.support.clouds import AWS_KEYS, BEDROCK, KEY, VERTEX
@@ -22,7 +22,7 @@ from tests.support.frames import aws_refuses, google_refuses
 from tests.support.proxies import eventually
 from tests.support.upstream import ScriptedUpstream, whole
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*load_credentials_from_file")
+pytestmark = pytest.mark.filterwarnings("ignore:.*load_credentials_from_dict")
 PRIVATE_KEY = rsa.generate_private_key(65537, 2048).private_bytes(
     serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
 )
@@ -115,6 +115,20 @@ async def test_a_renewal_that_hangs_fails_over(serve, upstream, tokens, monkeypa
     await eventually(lambda: not any(thread.name == "credential" for thread in threading.enumerate()))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_key_file_works_as_windows_saves_it(serve, upstream, tokens, tmp_path, encoding):
+    (tmp_path / "key.json").write_text((tmp_path / "key.json").read_text() + "\r\n", encoding)
+    tokens.will(issues("first-token"))
+    assert (await (await serve(upstream, config=VERTEX)).post(ask())).status == 200
+
+
+async def test_an_openai_style_provider_can_use_a_clouds_credential(serve, upstream, tokens):
+    tokens.will(issues("first-token"))
+    proxy = await serve(upstream, config='[providers.p]\nformat = "openai-chat"\nbase_url = "${UP}"\nauth = "google"')
+    await proxy.post(ask())
+    assert bearers(upstream) == ["first-token"] and upstream.seen[0].target == "/chat/completions"
+
+
 async def test_a_missing_extra_is_named(serve, upstream, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore", None)
     got = await (await serve(upstream, config=BEDROCK)).post(ask())
@@ -157,8 +171,8 @@ async def test_aws_keys_are_not_used_past_their_expiry(serve, upstream, environm
 
 async def test_a_large_body_is_hashed_off_the_loop(serve, upstream, environment, monkeypatch):
     environment(**AWS_KEYS)
-    threads, digest = [], cloud._digest
-    monkeypatch.setattr(cloud, "_digest", lambda body: threads.append(threading.current_thread()) or digest(body))
+    threads, digest = [], cloud_auth._digest
+    monkeypatch.setattr(cloud_auth, "_digest", lambda body: threads.append(threading.current_thread()) or digest(body))
     proxy = await serve(upstream, config=BEDROCK)
     for size in 10, 1_000_000:
         assert (await proxy.post(ask(human("x" * size)))).status == 200

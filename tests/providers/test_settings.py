@@ -96,6 +96,7 @@ def test_check_says_where_a_credential_would_come_from(checked, environment, tmp
         (BEDROCK, {"AWS_ACCESS_KEY_ID": "a"}, "AWS_SECRET_ACCESS_KEY is not set"),
         (BEDROCK, {"AWS_PROFILE": "absent"}, '"absent", which does not exist'),
         (VERTEX, {"GOOGLE_APPLICATION_CREDENTIALS": "absent.json"}, "does not name a file"),
+        (VERTEX, {"GOOGLE_APPLICATION_CREDENTIALS": __file__}, "not a whole JSON key"),
         (FOUNDRY, {"AZURE_CLIENT_SECRET": "a"}, "AZURE_TENANT_ID is not set"),
     ],
 )
@@ -103,6 +104,15 @@ def test_check_names_a_missing_credential(checked, environment, settings, variab
     environment(**variables)
     with pytest.raises(ConfigError, match=rf"providers\.p\.auth: .*{words}"):
         checked(settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("\n# nothing yet\n", "is empty"), ("[server]\nrequire_key = true", "every caller gets 401")]
+)
+def test_check_points_out_a_config_that_may_not_be_meant(tmp_path, capsys, text, words):
+    (tmp_path / "seamline.toml").write_text(text)
+    check(tmp_path / "seamline.toml")
+    assert words in capsys.readouterr().out
 
 
 def test_check_names_a_missing_extra(checked, monkeypatch):
