@@ -81,6 +81,8 @@ def run(
     workers: Annotated[str | None, _steps("Workers, for scaling.", Plan.workers)] = None,
     streams: Annotated[str | None, _steps("Open streams, for memory.", Plan.streams)] = None,
     sizes: Annotated[str | None, _steps("Transcript sizes in KB, for size.", Plan.sizes)] = None,
+    crowd: Annotated[int, _option("Agents, for rush.", min=1)] = Plan.crowd,
+    rows: Annotated[int, _option("Requests in the ledger, for ledger.", min=2)] = Plan.rows,
     tls: Annotated[bool, typer.Option("--tls/--no-tls", help="Reach the upstream over TLS.")] = True,
     proxy: Annotated[list[str] | None, _option("Another proxy to measure.", metavar="NAME=COMMAND")] = None,
     target: Annotated[str | None, _option("Load this deployment instead. A real upstream bills for it.")] = None,
@@ -94,6 +96,7 @@ def run(
     if target and not only:  # it gets a flood at a fixed rate only when that is asked for
         only = ["turn", "latency"] if rates else ["turn"]
     given: dict[str, Any] = {"scenarios": only, "rounds": rounds, "sessions": sessions, "delay_ms": delay_ms}
+    given |= {"crowd": crowd, "rows": rows}
     given["rates"] = None if rates is None else _numbers(rates, "--rates")
     for name, text in {"fleets": fleets, "workers": workers, "streams": streams, "sizes": sizes}.items():
         given[name] = None if text is None else sorted({max(int(n), 1) for n in _numbers(text, f"--{name}")})

@@ -8,8 +8,9 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import aiohttp
 import psutil
@@ -18,16 +19,22 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.agents import Agent
 from bench.client import BadReplyError, Connection
 from bench.subjects import COMBO, Lab, Running
+from proxy.ledger.store import Store
+from proxy.upstream.pool import IDLE_SECONDS
 
 _MEMORY_CAP = 1024**3
 _TIMEOUT_SECONDS = 4
-_SETTLE_SECONDS = 45  # the proxy keeps idle upstream connections for 30
+_SETTLE_SECONDS = int(IDLE_SECONDS) + 15
 _QUICK_SECONDS = 5.0
+_LEDGER = "faults.db"
 _SUBJECT = replace(
-    COMBO, environ={f"SEAMLINE_{side}_TIMEOUT_SECONDS": str(_TIMEOUT_SECONDS) for side in ("UPSTREAM", "CLIENT")}
+    COMBO,
+    config=f'{COMBO.config}server.ledger = "{_LEDGER}"\n',
+    environ={f"SEAMLINE_{side}_TIMEOUT_SECONDS": str(_TIMEOUT_SECONDS) for side in ("UPSTREAM", "CLIENT")},
 )
 _CLIENTS = {"reads": 93, "reads slowly": 1, "stalls in mid-upload": 2, "vanishes": 4}
 
+Tokens = tuple[int, ...]  # input, cache reads, output
 Check = tuple[str, str, bool]
 
 
@@ -38,6 +45,7 @@ class _Storm:
         self.outcomes: Counter[str] = Counter()
         self.broken: Counter[str] = Counter()
         self.refusals: dict[str, list[float]] = defaultdict(list)
+        self.reported: dict[str, Tokens] = {}  # for each whole answer, by its request's id
 
     @property
     def is_on(self) -> bool:
@@ -74,7 +82,10 @@ class _Storm:
             connection.transport.pause_reading()
             await asyncio.sleep(_TIMEOUT_SECONDS / 2)
             connection.transport.resume_reading()
-        return (await answer).ending(order)
+        reply = await answer
+        if (ending := reply.ending(order)) == "whole":
+            self.reported[reply.request_id] = tuple(order.usage.values())
+        return ending
 
     async def abuse(self) -> None:
         bomb = gzip.compress(b" " * 10**7) * 200
@@ -106,6 +117,17 @@ async def _state(proxy: Running) -> dict[str, float]:
     return state
 
 
+def ledger_check(reported: Mapping[str, Tokens], stored: Iterable[Sequence[Any]]) -> Check:
+    """`stored` has each request's id and tokens. A missing row fails, and so does a second one."""
+    rows = defaultdict(list)
+    for request_id, *tokens in stored:
+        rows[request_id].append(tuple(tokens))
+    wrong = [request_id for request_id, tokens in reported.items() if rows[request_id] != [tokens]]
+    found = f"{len(reported) - len(wrong):,} of {len(reported):,}"
+    found += f"; {wrong[0]} has {rows[wrong[0]]}, not {reported[wrong[0]]}" if wrong else ""
+    return "The ledger has the upstream's tokens for every whole answer", found, bool(reported) and not wrong
+
+
 async def run_faults(agents: int, seconds: float, progress: Callable[[str], None]) -> tuple[Counter[str], list[Check]]:
     """What the clients got, and each check with its figure and verdict."""
     async with Lab.open() as lab, lab.run(_SUBJECT) as proxy:
@@ -132,10 +154,14 @@ async def run_faults(agents: int, seconds: float, progress: Callable[[str], None
                 break
             await asyncio.sleep(1)
         peak = proxy.peak_bytes() / 1e6
+        with contextlib.closing(Store(str(lab.folder / _LEDGER)).open()) as db:
+            # The row of the target that answered. One that broke off before it may have a row too, with an estimate.
+            stored = db.query("SELECT id, input, cache_read, output FROM requests WHERE entry IS NOT NULL")
     quarter = max(len(resident) // 4, 1)
     early, late = statistics.median(resident[quarter : 2 * quarter] or resident), statistics.median(resident[-quarter:])
     return storm.outcomes, [
         ("Every reply ended properly and reached its own client", str(dict(storm.broken) or "yes"), not storm.broken),
+        ledger_check(storm.reported, stored),
         ("No internal fault", f"{after['faults_total']:g}", not after["faults_total"]),
         *(
             (f"{name} is refused quickly", f"at most {max(t):.2f} s", max(t) < _QUICK_SECONDS)

@@ -8,18 +8,20 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from bench import scenarios
+from bench import ledger, rush, scenarios
 from bench.capacity import capacity
 from bench.client import BadReplyError, Endpoint
 from bench.meter import percentiles
 from bench.scaling import scaling
 from bench.scenarios import Load, Row
 from bench.sessions import sessions
+from bench.shares import shares
 from bench.subjects import DIRECT, NATIVE, RELAYING, ROUTED, SIMULATOR, BenchError, Lab, Running, Subject, nginx
 from proxy import __version__
 
 FORMAT = 1
-SCENARIOS = ("sessions", "capacity", "turn", "latency", "scaling", "memory", "size")
+SCENARIOS = ("sessions", "capacity", "turn", "shares", "latency", "scaling", "memory", "size", "rush", "ledger")
+_RUSHED_WORKERS = 4
 Results = dict[str, Any]
 
 
@@ -37,6 +39,8 @@ class Plan:
     workers: Sequence[int] = (1, 2, 4)
     streams: Sequence[int] = (250, 500, 1000, 2000)
     sizes: Sequence[int] = (40, 400, 4000, 40000)
+    crowd: int = 200
+    rows: int = 1_000_000
 
 
 QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(250,))
@@ -105,6 +109,10 @@ class Suite:
                     rounds[subject.name].append(await scenarios.turns(running, lab.upstream, self.load))
         return [{"subject": name, **_pooled(own)} for name, own in rounds.items()]
 
+    async def _shares(self, lab: Lab) -> list[Row]:
+        self.progress("shares")
+        return await shares(lab, self.load)
+
     async def _latency(self, lab: Lab) -> list[Row]:
         rows: list[Row] = []
         for subject in DIRECT, *nginx(), NATIVE, *self.others:
@@ -137,6 +145,14 @@ class Suite:
                 async with lab.run(subject) as running:
                     rows += _named(subject, [await scenarios.size(running, kilobytes, self.plan.rounds)])
         return rows
+
+    async def _rush(self, lab: Lab) -> list[Row]:
+        self.progress("rush")
+        return [await rush.measure(lab, self.plan.crowd, _RUSHED_WORKERS)]
+
+    async def _ledger(self, lab: Lab) -> list[Row]:
+        self.progress(f"ledger: writing {self.plan.rows:,} rows, then reading them")
+        return await ledger.measure(lab, self.plan.rows)
 
 
 def _named(subject: Subject, rows: Sequence[Row]) -> list[Row]:

@@ -79,10 +79,25 @@ def _scaling(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
         )
 
 
+def _shares(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
+    ledger, diagnosis, _ = (row["percent"] for row in rows)
+    yield f"Of a turn's cost, {ledger:.1f}% goes to the ledger of spending, and {diagnosis:.1f}% to cache diagnosis."
+
+
+def _rush(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
+    for row in rows:
+        yield (
+            f"{row['agents']:,} agents on {row['workers']} workers, all racing to use up ${row['budget_usd']:,.2f}, "
+            f"were stopped at ${row['spent_usd']:,.2f}."
+        )
+
+
 _TOPICS: dict[str, tuple[str, Callable[[Rows, dict[str, Any]], Iterator[str]]]] = {
     "capacity": ("Capacity", _capacity),
     "turn": ("Cost", _cost),
     "sessions": ("What it buys", _sessions),
+    "shares": ("Accounting", _shares),
+    "rush": ("Budgets", _rush),
     "scaling": ("More workers", _scaling),
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import trustme
 
 from bench.agents import Agent, Order
 from bench.client import BadReplyError, Reply
+from bench.faults import ledger_check
 from bench.sessions import DAMAGES, HEALTHY
 from bench.subjects import BenchError, Lab, nginx
 from bench.suite import SCENARIOS
+from bench.timed import timed
 from tests.support.events import OVERLOADED, stream
 from tests.support.mending import plan, refusal
 from tests.support.proxies import program
@@ -57,9 +60,24 @@ def test_a_short_unended_torn_or_foreign_reply_is_caught(events):
         Reply(200, pieces=events).ending(ORDER)
 
 
+@pytest.mark.parametrize("stored", [[], [("a", 1, 2, 4)], [("b", 1, 2, 3)], [("a", 1, 2, 3)] * 2])
+def test_a_missing_wrong_or_doubled_row_is_caught(stored):
+    assert ledger_check({"a": (1, 2, 3)}, [("a", 1, 2, 3), ("cut", 1, 0, 0)])[2]
+    assert not ledger_check({"a": (1, 2, 3)}, stored)[2] and not ledger_check({}, stored)[2]
+
+
+def test_time_in_a_timed_function_is_not_also_its_callers(monkeypatch):
+    readings, seconds = iter([0, 1, 3, 7]), [0, 0]
+    monkeypatch.setattr(time, "thread_time", lambda: next(readings))
+    timed(timed(list, seconds, 1), seconds, 0)()
+    assert seconds == [5, 2]
+
+
 async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_path):
     other = f"<other>={sys.executable} -m proxy serve --port {{port}} --upstream {{upstream}} --repair off"
-    small = shlex.split("--sessions 1 --fleets 2 --rates 50 --workers 1,2 --streams 2,4 --sizes 20 --tls")
+    small = shlex.split(
+        "--sessions 1 --fleets 2 --rates 50 --workers 1,2 --streams 2,4 --sizes 20 --crowd 4 --rows 500 --tls"
+    )
     status, output, errors = await bench("run", *TINY, *small, "--proxy", other, "--output", tmp_path)
     assert status == 0, errors
     results = json.loads((tmp_path / "results.json").read_text())["scenarios"]
