@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import aiohttp
 import typer
@@ -45,9 +45,16 @@ _COUNTERS = ("seamline_bodies", "seamline_repair", "seamline_advisor", "seamline
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    console: Annotated[bool, typer.Option("--console", help="Serve the console, with a simulated team.")] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The console's port.", show_default="any free one")] = 0,
+) -> None:
     """Show a damaged transcript refused direct and accepted through the proxy. Runs offline."""
-    raise typer.Exit(0 if run_loop(run_demo()) else 1)
+    if not console:
+        raise typer.Exit(0 if run_loop(run_demo()) else 1)
+    from proxy.cli.team.run import run_team
+
+    run_loop(run_team(port))
 
 
 async def run_demo() -> bool:
