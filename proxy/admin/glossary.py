@@ -100,7 +100,8 @@ _FAILOVERS = {
 
 _MENDED = "Nothing: Seamline mended it, and makes the same mend on every later turn."
 _OBSERVED = 'Set repair = "on" to have it mended.'
-_HEALED = "Nothing if the turn was answered: Seamline remembers, so later turns are not refused first."
+_HEALED = "Nothing: Seamline sent it again, and remembers, so later turns are not refused first."
+_NOT_HEALED = "The resend was refused too. Read the provider's error: the request has a second problem."
 
 
 def glossary() -> dict[str, dict[str, Note]]:
@@ -113,7 +114,9 @@ def _reasons() -> dict[str, Note]:
         notes[rule] = Note(WHY[rule], _MENDED, f"Repaired {rule}", "repair")
         notes[f"observed:{rule}"] = Note(WHY[rule], _OBSERVED, f"Would repair {rule}", "repair")
     for cause in HEAL_CAUSES:
-        notes[f"healed-{cause}"] = Note(WHY.get(f"healed-{cause}", ""), _HEALED, f"Healed {cause}", "heal")
+        why = WHY.get(f"healed-{cause}", "")
+        notes[f"healed-{cause}"] = Note(why, _HEALED, f"Healed {cause}", "heal")
+        notes[f"heal-failed-{cause}"] = Note(why, _NOT_HEALED, f"Could not heal {cause}", "heal")
     return notes
 
 

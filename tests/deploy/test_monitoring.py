@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import re
 import subprocess
 from pathlib import Path
@@ -18,6 +17,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/seamline.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 ALERTS = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+ZERO_WHEN_HEALTHY = ("open_streams", "loop_lag", "ledger_dropped")
 MIXED_TRAFFIC = [
     ask(human(marked(say("word " * 1000)), "[sim: pause]"), tools=[ADVISOR_TOOL], stream=True),
     ask(human("Go"), model(*searched("Gone"), "a"), human("More")),
@@ -50,48 +50,77 @@ def test_an_alert_says_where_and_links_to_its_runbook(rule):
 async def test_every_metric_in_use_exists_from_start_up(spawn, workers):
     page = (await (await spawn("--simulate", "--workers", workers)).get("/metrics")).body
     used = set(re.findall(r"seamline_\w+", str(QUERIES) + str(ALERTS)))
-    assert used <= set(re.findall(r"^seamline_\w+", page.decode(), re.MULTILINE))
+    assert used - {"seamline_budget_usd", "seamline_budget_remaining_usd"} <= set(
+        re.findall(r"^seamline_\w+", page.decode(), re.MULTILINE)
+    )
     assert re.search(rb'^seamline_repairs_total{applied="true",rule="advisor-split"} 0.0$', page, re.MULTILINE)
     promtool("check", "metrics", stdin=page)
 
 
-async def test_every_panel_shows_data(spawn, simulator, stack, tmp_path, unused_tcp_port_factory):
-    binary, port = program("prometheus"), unused_tcp_port_factory()
+@pytest.fixture
+def scrape(stack, tmp_path, unused_tcp_port):
+    """Starts Prometheus on a proxy, and gives a function from a query to its labels and values."""
+
+    async def start(proxy):
+        job = {"job_name": "seamline", "scrape_interval": "200ms", "static_configs": [{"targets": [proxy.url[7:]]}]}
+        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        address = f"127.0.0.1:{unused_tcp_port}"
+        flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"
+        server = await asyncio.create_subprocess_exec(
+            program("prometheus"), *flags, cwd=tmp_path, stderr=subprocess.DEVNULL
+        )
+        stack.push_async_callback(server.wait)
+        stack.callback(server.kill)
+
+        async def values(query):
+            query = query.replace("$__rate_interval", "2m").replace("$instance", ".*")
+            try:
+                async with proxy.session.get(f"http://{address}/api/v1/query", params={"query": query}) as response:
+                    results = (await response.json())["data"]["result"]
+            except aiohttp.ClientError:  # still starting
+                return []
+            return [(result["metric"], float(result["value"][1])) for result in results]
+
+        await eventually(lambda: values("rate(seamline_requests_total[1m])"))
+        return values
+
+    return start
+
+
+async def test_an_idle_proxy_reads_zero_and_fires_no_alert(spawn, scrape):
+    values = await scrape(await spawn("--simulate"))
+    for query in QUERIES:
+        found = [value for _, value in await values(query)]
+        assert found and all(value == 0 or ("loop_lag" in query and value > 0) for value in found), query
+    assert [rule["alert"] for rule in ALERTS if "loop_lag" not in rule["expr"] and await values(rule["expr"])] == []
+
+
+async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_port_factory):
     config = f"""
-    providers.anthropic = {{base_url = "{simulator.url}", first_party = true}}
+    server.ledger = "seamline.db"
+    providers.anthropic = {{base_url = "{simulator.url}", api_key = "upstream-secret", first_party = true}}
     providers.down.base_url = "http://127.0.0.1:{unused_tcp_port_factory()}"
     providers.chat = {{base_url = "{simulator.url}/v1", format = "openai-chat"}}
     combos.pair.targets = ["down/{OPUS}", "chat/gpt"]
     advisor = {{mode = "fallback", model = "{OPUS}"}}
+    keys.ana = {{key = "caller-secret", budget_usd = 100}}
+    keys.closed = {{key = "closed-secret", budget_usd = 0}}
     """
     proxy = await spawn("--workers", "2", config=config)
-    scrape = {"job_name": "seamline", "scrape_interval": "200ms", "static_configs": [{"targets": [proxy.url[7:]]}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"
-    prometheus = await asyncio.create_subprocess_exec(binary, *flags, cwd=tmp_path, stderr=subprocess.DEVNULL)
-    stack.push_async_callback(prometheus.wait)
-    stack.callback(prometheus.kill)
-
-    async def values(query):
-        query = query.replace("$__rate_interval", "1m").replace("$instance", ".*")
-        try:
-            async with proxy.session.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": query}) as response:
-                results = (await response.json())["data"]["result"]
-        except aiohttp.ClientError:  # still starting
-            return []
-        return [(r["metric"], value) for r in results if not math.isnan(value := float(r["value"][1]))]
-
-    await eventually(lambda: values("seamline_open_streams"))
+    values = await scrape(proxy)
     # Each kind of event happens once, so a panel has data only if its counter was there at zero before.
     for request in MIXED_TRAFFIC:
         await proxy.post(request)
-    # Tokens are the exception: their series start with a model's first answer, so it takes a second.
+    assert (await proxy.post(ask(), x_api_key="closed-secret")).status == 429
+    # A model's series are the exception: they start with its first answer, so it takes a second.
     await eventually(lambda: values('seamline_tokens_total{kind="cache_write"} > 0'))
-    await proxy.post(ask(human(marked(say("word " * 1000)))))
-    waiting = list(QUERIES)
+    for system in ("Rules. ", "Rules. ", "Other rules. "):
+        await proxy.post(ask(human(marked(say("Go"))), system=system * 2000), x_claude_code_session_id="s")
+        await proxy.logged()  # so that another worker finds this turn
+    waiting = [query for query in QUERIES if not any(name in query for name in ZERO_WHEN_HEALTHY)]
 
     async def all_have_data():
-        waiting[:] = [query for query in waiting if not await values(query)]
+        waiting[:] = [query for query in waiting if not any(value > 0 for _, value in await values(query))]
         return not waiting
 
     try:
