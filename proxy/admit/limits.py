@@ -1,6 +1,7 @@
 """Whether a key may go on: its rates before the body is read, and its budgets before each upstream request."""
 
 import asyncio
+import contextlib
 import math
 import time
 
@@ -65,9 +66,10 @@ class Limits:
 
     def _show(self, name: str, budget: float, remaining: float) -> None:
         if self._shown.get(name) != (budget, remaining):
-            self._shown[name] = budget, remaining
-            self.metrics.budget.labels(name).set(budget)
-            self.metrics.budget_remaining.labels(name).set(remaining)
+            with contextlib.suppress(OSError):  # workers keep metrics in the temporary directory, which may be gone
+                self.metrics.budget.labels(name).set(budget)
+                self.metrics.budget_remaining.labels(name).set(remaining)
+                self._shown[name] = budget, remaining
 
 
 class Ticket:
