@@ -116,7 +116,7 @@ HEALS = (
     _row(
         "effort-refused", "Function tools with reasoning_effort are not supported", NO_EFFORT_WITH_TOOLS, also=_OPENAI
     ),
-    _row("role-order", r"Unexpected role '(?:user|system)' after role|Expected last role .* but got system", *_MISTRAL),
+    _row("role-order", r"Unexpected role '(?:user|system)' after role|Expected last role .{0,99}got system", *_MISTRAL),
     _row("call-id-refused", "must be a-z, A-Z, 0-9, with a length of 9", *_MISTRAL),
     _row("call-unsigned", "missing a `?thought_signature", SIGNED_CALLS),
     _row(
