@@ -57,7 +57,7 @@ def _describe(provider: Provider) -> str:
     if endpoint := endpoint_of(settings):
         kind = endpoint.title
         if endpoint is BEDROCK:
-            kind += f" ({geography(settings.region or '')}. profiles)"
+            kind += f" (geography: {geography(settings.region or '')})"
     elif settings.format == "anthropic":
         kind = "first-party" if provider.capabilities.is_strict else "gateway"
     else:

@@ -19,7 +19,7 @@ from proxy.wire.headers import JSON, Caller, Headers, returned_headers
 
 # A client's own would steer billing or guardrails under the operator's identity, or break the signature.
 _CLOUD_HEADERS = (b"x-amz", b"x-goog-", b"x-vertex-", b"x-ms-")
-_CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'")
+_CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'|Input tag")
 
 
 class Offer(NamedTuple):

@@ -129,6 +129,7 @@ async def test_a_client_cannot_speak_for_the_operator(serve, upstream):
     "reply",
     [
         aws_refuses(400, "ValidationException", "The provided model doesn't support counting tokens."),
+        aws_refuses(400, "ValidationException", "tools.0: Input tag 'memory_20250818' does not match"),
         aws_refuses(403, "AccessDeniedException", "Not authorized to perform: bedrock:CountTokens"),
         whole({"Output": {"__type": "com.amazon.coral.service#UnknownOperationException"}}),
     ],
