@@ -72,7 +72,7 @@ def damaged(change):
         lambda path: path.write_text("date,amount\n" * 50),
         lambda path: path.write_text("\n"),
         damaged(lambda data: data[: len(data) // 2]),
-        damaged(lambda data: data[:-4096] + b"\xa5" * 4096),
+        damaged(lambda data: data[:-8192] + b"\xa5" * 8192),
     ],
     ids=["foreign", "text", "one byte", "cut", "overwritten"],
 )
