@@ -12,7 +12,7 @@ from proxy.routing.table import UNLIMITED, RoutingTable, Scope
 from proxy.wire.headers import Caller
 
 CREDENTIAL_REPLACED = "caller-credential-replaced"
-_SEGMENT_END = re.compile(r"[/\\;]")
+_SEGMENT_END = re.compile(r"[/\\]|;[^/]*")
 
 
 def identify(table: RoutingTable, caller: Caller) -> Scope:

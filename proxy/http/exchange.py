@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Protocol
 
 from aiohttp import web
@@ -33,8 +33,8 @@ class Timed(Protocol):
 
 class Exchange:
     __slots__ = (
-        "_answer_room", "_interruption", "_stream", "_task", "body_room", "caller", "client", "connection", "record",
-        "reply", "request", "runtime", "scope", "table", "ticket", "timed",
+        "_answer_room", "_interruption", "_stream", "_task", "body_room", "caller", "client", "connection",
+        "outline_key", "record", "reply", "request", "runtime", "scope", "table", "ticket", "timed",
     )  # fmt: skip
 
     def __init__(self, runtime: Runtime, request: web.BaseRequest, path: str) -> None:
@@ -48,8 +48,9 @@ class Exchange:
         record.session, record.agent = caller.session.decode(errors="replace"), caller.agent.decode(errors="replace")
         record.user_agent = caller.named.get(b"user-agent", b"").decode(errors="replace")
         record.traceparent = caller.named.get(b"traceparent", b"").decode(errors="replace")
-        self.client = ClientStream(self.reply, self.table.largest_body, record.id)
+        self.client = ClientStream(self.reply, max(self.table.largest_body, self.table.largest_event), record.id)
         self.scope = UNLIMITED
+        self.outline_key: Hashable = None  # under which the body's outline is cached
         self.ticket: Ticket | None = None
         self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
         self.body_room = Lease(runtime.in_flight, 0)

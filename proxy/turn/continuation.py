@@ -22,6 +22,8 @@ from proxy.wire.text import read_object
 _MOST_PAUSES = 5
 # An executor that keeps calling after it was told no would otherwise never end its turn.
 _MOST_TURNED_AWAY = 3
+# It has no tools and no beta's fields. It needs only the long context, and whatever a login does.
+_BETAS_OF_A_QUESTION = ("context-1m", "oauth-", "claude-code-", "extended-cache-ttl")
 
 Consult = Callable[[Exchange, ClientStream, Ask, Route], Awaitable[tuple[Result, Turn]]]
 
@@ -99,5 +101,5 @@ def _question(ask: Ask, so_far: Json, route: Route, allowance: Allowance) -> Ask
     body = consultation_body(
         read_object(ask.outline.body) or {"messages": []}, so_far["content"], route.name, allowance
     )
-    betas = tuple(beta for beta in ask.betas if not advisor_shape.is_beta(beta))
+    betas = tuple(beta for beta in ask.betas if beta.startswith(_BETAS_OF_A_QUESTION))
     return Ask(body, *read_request(body), betas, ask.scope, route.lane)

@@ -19,7 +19,7 @@ async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str
     spend.is_advisor, spend.on_own_credential = is_advisor, on_own_credential
     spend.attempt, spend.request_bytes = len(record.attempts), sum(map(len, request.body))
     if exchange.ticket is not None and not on_own_credential:
-        may_refuse = exchange.client.state is State.WAITING
+        may_refuse = is_advisor or exchange.client.state is State.WAITING
         await exchange.ticket.reserve(
             spend.provider,
             target.model,

@@ -44,7 +44,7 @@ def query_of(exchange: Exchange) -> str:
 
 async def _large_outline(exchange: Exchange, body: bytes) -> tuple[Outline, int]:
     runtime, record = exchange.runtime, exchange.record
-    key = runtime.outlines.key((record.owner, hash(record.session), hash(record.agent)), body)
+    key = exchange.outline_key = runtime.outlines.key((record.owner, hash(record.session), hash(record.agent)), body)
     read = partial(read_request, body, runtime.outlines.get(key))
     outline, lone_surrogates = read() if len(body) < _LARGE_BODY else await runtime.off_loop(record.owner, read)
     runtime.outlines.put(key, outline, record.read_at)

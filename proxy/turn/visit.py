@@ -150,6 +150,8 @@ class Visit:
         for stage, error in plan.faults.items():
             exchange.runtime.recorder.fault(stage, error)
         plan.faults.clear()
+        if plan.request.kind == "translated" and exchange.outline_key:  # its translation is kept too, and weighs
+            exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
         if so_far is None:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
             self.summary = Summary.of(plan)
@@ -177,7 +179,7 @@ class Visit:
     async def work(self, job: Callable[[], _Value]) -> _Value:
         """For a job whose cost follows the size of the request."""
         outline = self._retention.ask.outline
-        if len(outline.body) < _LARGE_BODY and outline.most_blocks < _MANY_BLOCKS:
+        if len(outline.body) < _LARGE_BODY and sum([len(m.blocks) + 1 for m in outline.messages]) < _MANY_BLOCKS:
             return job()
         return await self._exchange.runtime.off_loop(self._exchange.record.owner, job)
 

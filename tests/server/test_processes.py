@@ -3,13 +3,18 @@
 import asyncio
 import json
 import resource
+import shutil
 import signal
 import sys
+import threading
 
 import aiohttp
 import psutil
 import pytest
 
+from proxy.config.load import Source
+from proxy.config.problems import ConfigError
+from proxy.observe import stderr
 from tests.support.blocks import SONNET, ask, human, model, thought, tool_result, tool_use
 from tests.support.events import parse
 from tests.support.proxies import eventually, program
@@ -189,3 +194,54 @@ async def test_replicas_share_soft_state_and_outlive_redis(serve, upstream, stac
     assert (await two.post(STREAMED)).message
     await start_redis()
     await eventually(lambda: len(two.runtime.memory.lessons.entries) == 3)
+
+
+async def test_a_log_that_nobody_reads_costs_lines_and_no_request(serve, upstream, monkeypatch):
+    proxy, is_read = await serve(upstream), threading.Event()
+    monkeypatch.setattr(stderr, "_write_all", lambda data: is_read.wait())
+    monkeypatch.setattr(stderr, "_MOST_WAITING_BYTES", 100)
+    try:
+        for _ in range(3):
+            assert (await proxy.post(STREAMED)).message
+            dropped = await proxy.metric("log_dropped_total")
+        assert dropped == 2
+    finally:
+        is_read.set()
+
+
+async def test_a_revoked_key_stays_revoked_without_the_temporary_directory(spawn, upstream, tmp_path):
+    config, folder = 'providers.a = {base_url = "${UP}", api_key = "x"}\n', tmp_path / "temporary"
+    folder.mkdir()
+    environ = {"UP": upstream.url, "TMPDIR": str(folder)}
+    proxy = await spawn("--workers", "2", config=config + 'keys.k.key = "caller-secret"', environ=environ)
+    proxy.config.write_text(config)
+    await eventually(lambda: proxy.log.read_text().count("Config reloaded") == 2)
+    proxy.config.write_text("a mistake")
+    shutil.rmtree(folder)
+    for worker in (crashed := workers(proxy)):
+        worker.kill()
+    await eventually(lambda: len(set(workers(proxy)) - set(crashed)) == 2)
+    assert {(await proxy.post(STREAMED)).status for _ in range(10)} == {401}
+    assert await proxy.metric("open_streams") == 0
+
+
+async def test_a_background_task_that_dies_is_restarted_and_counted(serve, upstream, monkeypatch):
+    proxy = await serve(upstream, upstream_timeout_seconds=0.1)
+    monkeypatch.setattr(proxy.runtime.metrics, "loop_lag", None)
+    await eventually(lambda: proxy.metric("task_restarts_total"))
+    monkeypatch.undo()
+    upstream.will([STALL])
+    assert (await proxy.post(STREAMED)).status == 504
+
+
+async def test_a_reload_that_failed_for_a_passing_reason_is_tried_again(serve, upstream, monkeypatch):
+    def no_descriptor(source):
+        raise ConfigError("cannot be read: Too many open files.")
+
+    proxy = await serve(upstream, config=CONFIG)
+    await proxy.get("/healthz")
+    monkeypatch.setattr(Source, "read", no_descriptor)
+    proxy.config.write_text(CONFIG.replace("a/m", "a/other"))
+    await eventually(lambda: proxy.metric("config_reloads_total", outcome="failed"))
+    monkeypatch.undo()
+    await eventually(lambda: proxy.metric("config_reloads_total", outcome="ok"))
