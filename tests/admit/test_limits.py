@@ -1,6 +1,8 @@
 """Budgets and rates as callers meet them: through real workers, stores and Redis."""
 
 import asyncio
+import math
+import shutil
 import signal
 import sqlite3
 import time
@@ -11,7 +13,7 @@ import psutil
 import pytest
 
 from proxy.admit import budgets
-from tests.support.blocks import SONNET, ask
+from tests.support.blocks import ADVISOR_TOOL, SONNET, ask, tool_use
 from tests.support.claude import claude  # noqa: F401
 from tests.support.events import stream
 from tests.support.ledgers import location, postgres  # noqa: F401
@@ -25,6 +27,7 @@ server.ledger = "${LEDGER}"
 providers.paid = { base_url = "${UP}/paid", api_key = "paid-secret", first_party = true }
 providers.local = { base_url = "${UP}/local", api_key = "local-secret" }
 combos.thrifty.targets = ["local/m", "paid/m"]
+advisor = { mode = "fallback", model = "paid/m" }
 prices."paid/*" = { input = 0, output = 10 }
 prices."local/*" = { input = 0, output = 0 }
 
@@ -100,6 +103,8 @@ async def test_a_spent_budget_is_a_final_refusal_that_says_when_it_resets(start,
 
     await eventually(gauges_agree)
     assert await send(proxy, "rich") == "ok"
+    await proxy.admin("DELETE", "keys/daily")
+    assert math.isnan(await proxy.metric("budget_remaining_usd", key="daily"))
 
 
 async def test_a_budget_counts_earlier_spend_and_follows_edits_and_the_calendar(start, upstream, monkeypatch):
@@ -140,6 +145,14 @@ async def test_a_turn_that_has_begun_is_continued_past_the_budget(start, upstrea
     upstream.will(billed(stop="pause_turn"), billed(stop="pause_turn"), billed())
     got = await proxy.post(COSTLY, x_api_key="runaway", x_claude_code_session_id="s")
     assert got.message["stop_reason"] == "end_turn" and len(upstream.seen) == 3
+
+
+async def test_a_free_model_does_not_consult_a_paid_advisor_past_the_budget(start, upstream):
+    proxy = await start()
+    upstream.will(streams(tool_use(name="advisor"), stop="tool_use"), streams("Unadvised"))
+    got = await proxy.post(ask(model="local/m", tools=[ADVISOR_TOOL], stream=True), x_api_key="none")
+    assert got.message["content"][-1]["text"] == "Unadvised"
+    assert [seen.provider for seen in upstream.seen] == ["local", "local"]
 
 
 async def test_a_reserved_budget_is_a_retryable_refusal_until_it_is_given_back(start, upstream):
@@ -242,6 +255,19 @@ async def test_rates_hold_for_all_workers_through_reloads_and_kills(start, upstr
     await asyncio.gather(*held, return_exceptions=True)
     await comes_to("ok", proxy, "narrow")
     assert await send(proxy, secret) == "rate_limit_error"
+
+
+async def test_limits_do_not_need_the_temporary_directory(spawn, upstream, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    environ = {"UP": upstream.url, "LEDGER": str(tmp_path / "ledger.db"), "TMPDIR": str(scratch)}
+    proxy = await spawn("--workers", 2, config=CONFIG.partition("daily =")[0], environ=environ)
+    await eventually(lambda: len(list(scratch.glob("*/counter_*"))) == 2)
+    shutil.rmtree(scratch)
+    await proxy.admin("PATCH", "keys/open", {"budgetUsd": 0.5, "maxStreams": 3})
+    upstream.will(billed(), billed())
+    await comes_to("billing_error", proxy, "open")
+    assert len(upstream.seen) in (2, 3)
+    assert "Internal fault" not in proxy.log.read_text()
 
 
 async def test_replicas_share_rates_through_redis_and_do_not_need_it(start, upstream, stack, unused_tcp_port, tmp_path):
