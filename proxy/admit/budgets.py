@@ -10,7 +10,7 @@ from proxy.admit import refusals
 from proxy.config.schema import Key
 from proxy.ledger.database import LedgerError
 from proxy.ledger.periods import period_at
-from proxy.ledger.reservations import Ask, Claim, Holder, Scope
+from proxy.ledger.reservations import LAPSE_SECONDS, Ask, Claim, Holder, Scope
 from proxy.ledger.rows import clean
 from proxy.ledger.units import nanos
 from proxy.observe.recorder import Recorder
@@ -31,6 +31,7 @@ class Account:
     settings: Key
     spent: int = 0  # never more than the truth, so that nobody is told "spent" who is not
     reserved: int = 0
+    reserved_elsewhere: int = 0
     spare: int = 0
     share: int = 0
     tickets: int = 0
@@ -74,6 +75,7 @@ class Budgets:
         self._has_row = False
         self._is_down = False
         self._round_began: float | None = None
+        self._heard_at = 0.0
 
     def configure(self, keys: Mapping[str, Key]) -> None:
         self._keys = keys
@@ -176,10 +178,11 @@ class Budgets:
             waiter.answer.cancel()
 
     def _reserve_alone(self, hold: Hold, amount: int) -> None:
-        """Without the ledger, go by what this process knows."""
+        """Without the ledger, go by what this process knows. What others had reserved counts until it would lapse."""
         _refuse_if_spent(hold)
+        is_recent = time.monotonic() - self._heard_at < LAPSE_SECONDS
         for account in hold.accounts:
-            if account.spent + account.reserved >= account.budget:
+            if account.spent + account.reserved + (account.reserved_elsewhere if is_recent else 0) >= account.budget:
                 raise _reserved(account)
         self.extend(hold, amount)
 
@@ -202,7 +205,7 @@ class Budgets:
             return
         finally:
             self._round_began = None
-        self._is_down, self._has_row = False, bool(claims)
+        self._is_down, self._has_row, self._heard_at = False, bool(claims), time.monotonic()
         for account in accounts:
             self._adopt(account, claims[account.scope], before[account.scope].spare)
         self._answer(waiters, granted, claims)
@@ -215,7 +218,7 @@ class Budgets:
     def _adopt(self, account: Account, claim: Claim, spare_before: int) -> None:
         """Requests went on drawing from the spare during the round, so only its growth is taken over."""
         account.spent = max(account.spent, claim.spent)
-        account.is_new = False
+        account.reserved_elsewhere, account.is_new = claim.reserved_elsewhere, False
         if claim.budget == account.budget:
             account.share = claim.share
             account.spare = min(account.spare + claim.spare - spare_before, claim.share)

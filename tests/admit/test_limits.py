@@ -207,6 +207,19 @@ async def test_what_a_killed_replica_reserved_lapses(start, upstream):
     await comes_to("ok", survivor, "daily")
 
 
+async def test_others_reservations_still_count_when_the_ledger_stalls(start, upstream, tmp_path, monkeypatch):
+    monkeypatch.setattr(budgets, "LAPSE_SECONDS", math.inf)
+    one, two = await start(), await start()
+    upstream.will([STALL])
+    greedy = asyncio.create_task(send(one, "daily", COSTLY | {"max_tokens": 10**6}))
+    await eventually(lambda: upstream.seen)
+    assert await send(two, "daily") == "rate_limit_error"
+    with closing(sqlite3.connect(tmp_path / "ledger.db", timeout=30)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert await send(two, "daily") == "rate_limit_error"
+    greedy.cancel()
+
+
 async def test_a_key_far_from_its_budget_does_not_wait_for_a_locked_ledger(start, tmp_path, monkeypatch):
     proxy = await start()
     assert await send(proxy, "rich") == "ok"
