@@ -10,6 +10,8 @@ import aiohttp
 import pytest
 import yaml
 
+from proxy.observe.entry import Entry
+from proxy.observe.record import Attempt
 from tests.support.blocks import ADVISOR_TOOL, OPUS, ask, human, marked, model, say, searched, thought
 from tests.support.proxies import eventually, program
 
@@ -44,6 +46,12 @@ def test_an_alert_says_where_and_links_to_its_runbook(rule):
     assert re.search(r"\$labels\.(instance|provider|key)", rule["annotations"]["summary"])
     page, anchor = rule["annotations"]["runbook_url"].split("#")
     assert anchor == rule["alert"].lower() and f"### `{rule['alert']}`" in (DEPLOY.parent / page).read_text()
+
+
+def test_every_log_field_is_documented():
+    page = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    fields = (*Entry.__struct_encode_fields__, *Attempt.__struct_encode_fields__)
+    assert [name for name in fields if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])

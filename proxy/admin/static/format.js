@@ -7,6 +7,8 @@ const date = (options) => {
   return (time) => format(new Date(time));
 };
 
+export const DAY = 86_400_000;
+
 const cents = dollars();
 const fractionOfACent = dollars({ maximumSignificantDigits: 2 });
 

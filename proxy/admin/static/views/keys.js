@@ -77,6 +77,6 @@ const COLUMNS = [
   ["Key", ({ name, team }) => [h("a.name", { href: link("sessions", { key: name }) }, name), h("small.name", team)]],
   ["Spend", spend, ".budget"],
   ["Status", status],
-  ["Limits", (key) => h("small", limits(key).join(" · ") || "None"), ".wide"],
+  ["Other limits", (key) => h("small", limits(key).join(" · ") || "None"), ".wide"],
   ["Actions", actions, ".number"],
 ];

@@ -4,12 +4,11 @@ import { get, glossary, usage } from "../api.js";
 import { stackedBars } from "../chart.js";
 import { h } from "../dom.js";
 import { reasonFinding } from "../findings.js";
-import { compact, duration, percent, plural, roundUsd, usd, utcDate, utcDay, whole, words } from "../format.js";
+import { compact, DAY, duration, percent, plural, roundUsd, usd, utcDate, utcDay, whole, words } from "../format.js";
 import { badge, card, empty, firstFew, heading, later, ranking, stat, tabs } from "../parts.js";
 import { link } from "../route.js";
 import { hitRatio, total, totalsBy } from "../sums.js";
 
-const DAY = 86_400_000;
 const SPANS = { 1: "Today", 7: "7 days", 30: "30 days", 90: "90 days" };
 const GROUPS = ["key", "team", "model"];
 const MOST_SERIES = 6;

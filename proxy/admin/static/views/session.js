@@ -4,7 +4,7 @@ import { get, glossary } from "../api.js";
 import { stackedBars } from "../chart.js";
 import { fill, h } from "../dom.js";
 import { findingsOf, KINDS } from "../findings.js";
-import { clock, compact, duration, moment, percent, plural, usd, whole } from "../format.js";
+import { clock, compact, DAY, duration, moment, percent, plural, usd, whole } from "../format.js";
 import { card, empty, firstFew, heading, later, stat, table } from "../parts.js";
 import { link } from "../route.js";
 import { hitRatio, total } from "../sums.js";
@@ -130,6 +130,7 @@ function turnChart(turns, agents, onPick) {
   const others = agents.slice(MOST_LANES).flatMap((agent) => barsOf(agent.turns));
   if (others.length) lanes.push({ name: "Others", bars: others });
   const names = new Map(agents.map(({ id, name }) => [id, name]));
+  const spansDays = Date.parse(turns.at(-1).time) - Date.parse(turns[0].time) > DAY;
   return stackedBars({
     label: "Tokens in each turn",
     series: TOKENS.map(({ name, tone, field }) => ({ name, tone, values: turns.map((turn) => turn[field]) })),
@@ -138,7 +139,7 @@ function turnChart(turns, agents, onPick) {
     height: 180,
     format: whole,
     axisFormat: compact,
-    barLabel: (bar) => clock(turns[bar].time),
+    barLabel: (bar) => (spansDays ? moment : clock)(turns[bar].time),
     title: (bar) => `Turn ${whole(bar + 1)} · ${names.get(turns[bar].agent ?? "")} · ${usd(turns[bar].costUsd ?? 0)}`,
     notes: (bar) => turns[bar].findings.filter(({ kind }) => kind),
     onPick,

@@ -107,11 +107,15 @@ function results(firstPage, query) {
   return box;
 }
 
-function health({ lastOutcome, errors, misses, lostUsd }) {
+function health({ lastOutcome, lastStatus, errors, misses, lostUsd }) {
   const hasDied = errors > 0 && !["ok", "cancelled"].includes(lastOutcome);
   return h(
     "div.badges",
-    errors > 0 && badge("error", hasDied ? "Ended on an error" : plural(errors, "error")),
+    errors > 0 &&
+      badge(
+        "error",
+        hasDied ? `Ended on an error · ${lastStatus >= 400 ? lastStatus : lastOutcome}` : plural(errors, "error"),
+      ),
     misses > 0 && badge("miss", `${plural(misses, "miss", "misses")} · ${usd(lostUsd)}`),
     !errors && !misses && badge("good", "Healthy"),
   );
