@@ -49,7 +49,7 @@ export const attempt = (alert, work) => async (event) => {
   try {
     await work(event);
   } catch (error) {
-    fill(alert, error.message);
+    fill(alert, error.message).scrollIntoView({ block: "nearest" });
   }
   button.disabled = false;
 };

@@ -79,7 +79,7 @@ function showSecret(name, secret, hasOwnCredential) {
     : `ANTHROPIC_AUTH_TOKEN=${secret}`;
   const text = `export ANTHROPIC_BASE_URL=${new URL("..", location).href.slice(0, -1)}\nexport ${credential}`;
   const alert = alertLine();
-  const copy = h("button.primary", "Copy");
+  const copy = h("button.primary", { autofocus: true }, "Copy"); // or a second Enter would close it, and lose the key
   copy.onclick = attempt(alert, () => navigator.clipboard.writeText(text).then(() => fill(copy, "Copied")));
   dialog(
     `The key for ${name}`,
