@@ -44,6 +44,7 @@ wordy = { key = "wordy", tokens_per_minute = 100 }
 narrow = { key = "narrow", max_streams = 2 }
 """
 COSTLY = ask(model=SONNET, max_tokens=30_000, stream=True)
+HUGE = COSTLY | {"max_tokens": 10**6}  # more than any process can have to spare
 UNIFIED = "anthropic-ratelimit-unified-"
 
 
@@ -158,7 +159,7 @@ async def test_a_free_model_does_not_consult_a_paid_advisor_past_the_budget(star
 async def test_a_reserved_budget_is_a_retryable_refusal_until_it_is_given_back(start, upstream):
     proxy = await start()
     upstream.will([STALL])
-    greedy = asyncio.create_task(send(proxy, "daily", COSTLY | {"max_tokens": 10**6}))
+    greedy = asyncio.create_task(send(proxy, "daily", HUGE))
     await eventually(lambda: upstream.seen)
     refused = await proxy.post(COSTLY, x_api_key="daily")
     assert kind(refused) == "rate_limit_error" and "reserved" in refused.error
@@ -199,11 +200,11 @@ async def test_a_rush_on_replicas_with_workers_stays_within_bounds_and_outlives_
 async def test_what_a_killed_replica_reserved_lapses(start, upstream):
     doomed, survivor = await start(workers=1), await start()
     upstream.will([STALL])
-    greedy = asyncio.create_task(send(doomed, "daily", COSTLY | {"max_tokens": 10**6}))
+    greedy = asyncio.create_task(send(doomed, "daily", HUGE))
     await eventually(lambda: upstream.seen)
     doomed.process.kill()
     await asyncio.gather(greedy, return_exceptions=True)
-    assert await send(survivor, "daily") == "rate_limit_error"
+    assert await send(survivor, "daily", HUGE) == "rate_limit_error"
     await comes_to("ok", survivor, "daily")
 
 
@@ -211,12 +212,12 @@ async def test_others_reservations_still_count_when_the_ledger_stalls(start, ups
     monkeypatch.setattr(budgets, "LAPSE_SECONDS", math.inf)
     one, two = await start(), await start()
     upstream.will([STALL])
-    greedy = asyncio.create_task(send(one, "daily", COSTLY | {"max_tokens": 10**6}))
+    greedy = asyncio.create_task(send(one, "daily", HUGE))
     await eventually(lambda: upstream.seen)
-    assert await send(two, "daily") == "rate_limit_error"
+    assert await send(two, "daily", HUGE) == "rate_limit_error"
     with closing(sqlite3.connect(tmp_path / "ledger.db", timeout=30)) as other:
         other.execute("BEGIN IMMEDIATE")
-        assert await send(two, "daily") == "rate_limit_error"
+        assert await send(two, "daily", HUGE) == "rate_limit_error"
     greedy.cancel()
 
 
