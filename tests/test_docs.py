@@ -12,7 +12,7 @@ from proxy.repairs.healing import HEALS
 from proxy.repairs.rules import RULE_NAMES
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = (schema.Server, schema.Provider, schema.Combo, schema.Key, schema.Advisor)
+SECTIONS = (schema.Server, schema.Provider, schema.Combo, schema.Key, schema.Price, schema.Advisor)
 
 
 def test_every_public_name_is_documented():
@@ -20,7 +20,7 @@ def test_every_public_name_is_documented():
         "configuration": [key for section in SECTIONS for key in section.__struct_fields__],
         "repairs": [*RULE_NAMES, *(heal.cause for heal in HEALS)],
         "advisor": DECISIONS,
-        "operations": [
+        "monitoring": [
             *re.findall(r"# TYPE (\w+)", Metrics().render().decode()),
             *re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yml").read_text()),
         ],
