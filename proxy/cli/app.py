@@ -11,7 +11,8 @@ from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 
 app = typer.Typer(
-    help="A streaming proxy for Anthropic's Messages API.",
+    help="A proxy for Anthropic's Messages API that keeps agents' sessions alive, and says what they cost.",
+    epilog="To see it work offline, run: seamline demo",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # its tables show each switch as taking a value
@@ -20,13 +21,13 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[
-    Path | None, typer.Option("--config", "-c", envvar="SEAMLINE_CONFIG", help="The TOML config file.")
+    Path | None, typer.Option("--config", "-c", envvar="SEAMLINE_CONFIG", metavar="FILE", help="The TOML config file.")
 ]
 Upstream = Annotated[
-    str | None, typer.Option(envvar="SEAMLINE_UPSTREAM", metavar="URL", help="Replaces the default provider's URL.")
+    str | None, typer.Option(envvar="SEAMLINE_UPSTREAM", metavar="URL", help="Replace the default provider's URL.")
 ]
 FirstParty = Annotated[
-    bool, typer.Option("--first-party", envvar="SEAMLINE_FIRST_PARTY", help="--upstream leads straight to Anthropic.")
+    bool, typer.Option("--first-party", envvar="SEAMLINE_FIRST_PARTY", help="Treat --upstream as Anthropic itself.")
 ]
 
 

@@ -15,22 +15,34 @@ from proxy.config.problems import ConfigError
 @app.command()
 def serve(
     config: ConfigFile = None,
-    host: Annotated[str | None, typer.Option(help="Where to listen.", show_default="127.0.0.1")] = None,
-    port: Annotated[int | None, typer.Option(help="The port to listen on.", show_default="8790")] = None,
-    workers: Annotated[int | None, typer.Option(help="Processes that share the port.", show_default="1")] = None,
-    metrics_port: Annotated[int | None, typer.Option(help="Serve /metrics on this port only.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Where to listen. 127.0.0.1 by default.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="PORT", help="The port to listen on. 8790 by default.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="COUNT", help="Processes that share the port. One by default.")
+    ] = None,
+    metrics_port: Annotated[int | None, typer.Option(metavar="PORT", help="Serve /metrics on this port only.")] = None,
     upstream: Upstream = None,
     first_party: FirstParty = False,
     simulate: Annotated[bool, typer.Option("--simulate", help="Answer from the built-in simulator.")] = False,
-    repair: Annotated[str | None, typer.Option(help="on, observe (count but send the original) or off.")] = None,
-    pause_turn: Annotated[str | None, typer.Option(help="auto, continue or relay.")] = None,
-    ledger: Annotated[str | None, typer.Option(help="The ledger: a file, or a postgresql:// URL.")] = None,
+    repair: Annotated[
+        str | None, typer.Option(metavar="MODE", help="on (the default), observe (only count the damage) or off.")
+    ] = None,
+    pause_turn: Annotated[
+        str | None, typer.Option(metavar="MODE", help="For a paused turn: auto (the default), continue or relay.")
+    ] = None,
+    ledger: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="Keep the ledger in this SQLite file or in PostgreSQL.")
+    ] = None,
     console: Annotated[bool, typer.Option("--console", help="Turn the console on, and print its link.")] = False,
     replaces: Annotated[
         bool, typer.Option("--replace", envvar="SEAMLINE_REPLACE", help="Take over from the instance on this port.")
     ] = False,
 ) -> None:
-    """Run the proxy."""
+    """Run the proxy.
+
+    With no config, it passes each caller's own credential on to Anthropic. Flags beat SEAMLINE_* variables, which beat
+    the config file.
+    """
     from proxy.process.launch import launch
     from proxy.process.system import listen
 
@@ -52,12 +64,12 @@ def serve(
 
 @app.command()
 def simulate(
-    host: Annotated[str, typer.Option(help="Where to listen.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8791,
-    pace: Annotated[float, typer.Option(min=0, help="Seconds between events.")] = 0.02,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="The port to listen on.")] = 8791,
+    pace: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The time between events.")] = 0.02,
     gateway: Annotated[bool, typer.Option("--gateway", help="Know neither the Advisor nor server tools.")] = False,
 ) -> None:
-    """Run a strict stand-in for the API. It also speaks both OpenAI formats."""
+    """Run a strict stand-in for the API. It also speaks the OpenAI, Bedrock and Vertex formats."""
     from proxy.process.system import listen, raise_descriptor_limit, run_loop
     from proxy.simulator.server import Simulator
 
