@@ -7,7 +7,7 @@ run: .venv/.run
 	$(BIN)/seamline serve --console $(ARGS)
 
 demo: .venv/.run
-	$(BIN)/seamline demo
+	$(BIN)/seamline demo $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
