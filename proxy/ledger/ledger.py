@@ -14,6 +14,7 @@ from proxy.ledger.database import Database, LedgerError, RefusedError, Unavailab
 from proxy.ledger.rows import Row
 from proxy.ledger.sqlite import Sqlite
 from proxy.ledger.store import Store
+from proxy.ledger.strangers import Strangers
 from proxy.ledger.units import DAY, micros
 from proxy.ledger.writing import delete_oldest, write_rows
 
@@ -54,6 +55,7 @@ class Ledger:
         self._witness = witness
         self._writer, self._reader = Clerk(store, "ledger-writer"), Clerk(store, "ledger-reader")
         self._name = os.urandom(8).hex()
+        self._strangers = Strangers()
         self._waiting: list[Row] = []
         self._waiting_bytes = 0
         # A batch keeps its rows and number until it is known to be in: a commit may succeed without an answer.
@@ -63,6 +65,7 @@ class Ledger:
         self._is_failing = False
 
     def add(self, rows: Sequence[Row]) -> None:
+        rows = self._strangers.ration(rows)
         size = _size(rows)
         if self._waiting_bytes + size > _MOST_WAITING_BYTES:
             self._witness.dropped(len(rows))

@@ -175,3 +175,13 @@ async def test_the_private_directory_may_be_lost(start, tmp_path, witness):
         assert await counts(ledger) == (1, 1)
         shutil.rmtree(tmp_path / "private")
     assert not witness.troubles
+
+
+async def test_a_flood_without_a_key_is_rationed(start, tmp_path, witness):
+    ledger, refused = start(tmp_path / "ledger.db"), {"status": 401, "outcome": "rejected"}
+    ledger.add([row("2026-03-01 12:00", **refused) for _ in range(1500)])
+    assert await counts(ledger) == (1000, 1000)
+    expired, upstreams = refused | {"key": "old"}, refused | {"outcome": "upstream-error"}
+    ledger.add([row("2026-03-01 12:00", **fields) for fields in (expired, upstreams, {})])
+    ledger.add([row("2026-03-01 12:02", **refused) for _ in range(10)])
+    assert await counts(ledger) == (1005, 1005)
