@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from proxy.config.schema import Config
 from proxy.stream.message import Json
+from proxy.stream.usage import Spend
 
 BYTES_IN_A_TOKEN = 4
 _OTHER_MODEL = "other"
@@ -81,6 +82,7 @@ class Prices:
         self._price = lru_cache(maxsize=1024)(self._look_up)
         targets = (target.partition("/")[2] for combo in config.combos.values() for target in combo.targets)
         self._named = {*self._table.models, *config.prices, *targets}
+        self._renaming = {name for name, provider in config.providers.items() if provider.format.startswith("openai")}
 
     def of(self, provider: str, model: str, usage: Json | None = None, prompt: int | None = None) -> Price:
         """`usage` has the modifiers, and stands for the size of the `prompt` if that is not given."""
@@ -98,6 +100,12 @@ class Prices:
         """What to reserve for a request: its input uncached, and all the output that it allows."""
         prompt = body_bytes // BYTES_IN_A_TOKEN
         return self.of(provider, model, None, prompt).cost(prompt, min(max(max_tokens, 0), _MOST_TOKENS), 0, 0, 0)
+
+    def answering(self, spend: Spend) -> str:
+        """The model that answered. An OpenAI-style server may call it by a name of its own, such as a file's."""
+        provider, answered, asked = spend.provider, spend.model, spend.target_model
+        is_renamed = provider in self._renaming and self.of(provider, answered).is_guess
+        return asked if not answered or (is_renamed and not self.of(provider, asked).is_guess) else answered
 
     def known_name(self, model: str) -> str:
         """For a name that no upstream has confirmed. Totals are kept for ever, so no client may add names."""

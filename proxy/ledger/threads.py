@@ -140,7 +140,7 @@ def _price(row: Row, spend: Spend, first: Pass, tokens: int) -> int:
     """The lost tokens come straight after those that were read: written for an hour, written, then uncached."""
     assert row.prices is not None
     for_an_hour = min(tokens, first.written_1h)
-    price = row.prices.of(spend.provider, spend.model or spend.target_model, spend.usage, first.total)
+    price = row.prices.of(spend.provider, row.prices.answering(spend), spend.usage, first.total)
     return price.lost(tokens, min(tokens, first.written) - for_an_hour, for_an_hour)
 
 

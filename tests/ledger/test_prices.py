@@ -168,3 +168,23 @@ def test_the_table_agrees_with_genai_prices():
                 continue
             assert cost == pytest.approx(float(theirs.total_price) * 1e9, abs=1), model
     assert len(unknown) <= 4, unknown
+
+
+@pytest.mark.parametrize(
+    ("provider", "asked", "answered", "priced"),
+    [
+        ("local", "qwen", "/models/qwen3.gguf", "qwen"),
+        ("local", "qwen", "gpt-5-2025-08-07", "gpt-5-2025-08-07"),
+        ("local", "unlisted", "unlisted-1", "unlisted-1"),
+        ("anthropic", SONNET, "claude-new", "claude-new"),
+        ("anthropic", SONNET, "", SONNET),
+    ],
+)
+def test_a_servers_own_name_for_a_model_does_not_lose_its_price(provider, asked, answered, priced):
+    config = """[providers.local]
+        format = "openai-chat"
+        base_url = "http://127.0.0.1:9/v1"
+        [prices."local/qwen"]
+        input = 0
+        output = 0"""
+    assert prices(config).answering(Spend(provider, answered, {}, target_model=asked)) == priced
