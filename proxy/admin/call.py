@@ -1,5 +1,6 @@
 """One call to the management API, as its handlers see it."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,16 @@ class Call:
         self.exchange, self.runtime, self.name, self.edit_config = exchange, exchange.runtime, name, edit_config
         self.method, self.headers = exchange.request.method, exchange.request.headers
         self.query = dict(exchange.request.query)
+
+    def refuse_query(self) -> None:
+        if self.query:
+            raise ApiError(400, f"{next(iter(self.query))[:100]}: unknown parameter. This route takes none.")
+
+    def refuse_repeats(self) -> None:
+        """Going by one of two values would give a wrong figure in silence."""
+        for name, times in Counter(name for name, _ in self.exchange.request.query.items()).items():
+            if times > 1:
+                raise ApiError(400, f"{name[:100]}: is given {times} times. Give it once.")
 
     async def body(self) -> dict[str, Any]:
         body = read_object(await read_body(self.exchange))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import tomlkit
@@ -9,7 +10,6 @@ import tomlkit
 from proxy.admin.call import Call, Page
 from proxy.config.keys import add_key, change_key, delete_key, find_key, new_secret, read_changes
 from proxy.config.schema import Config, Key
-from proxy.errors import ApiError
 from proxy.ledger.database import LedgerError
 from proxy.ledger.keys import list_keys
 
@@ -17,18 +17,18 @@ _LEDGER_SECONDS = 3
 
 
 async def listing(call: Call) -> Any:
-    _take_no_query(call)
+    call.refuse_query()
     return {"keys": await _shown(call, call.runtime.table.config.keys)}
 
 
 async def one(call: Call) -> Any:
-    _take_no_query(call)
+    call.refuse_query()
     name, secret = call.name, None
-    if call.method == "DELETE":
-        await call.edit_config(lambda document, config: delete_key(document, config, name))
-    elif call.method != "GET":
-        secret = await _save(call)
     if call.method != "GET":
+        if call.method == "DELETE":
+            await call.edit_config(partial(delete_key, name=name))
+        else:
+            secret = await _save(call)
         call.runtime.log.event("info", "Key written", method=call.method, key=name)
     if call.method == "DELETE":
         return {"name": name, "deleted": True}
@@ -60,8 +60,3 @@ async def _shown(call: Call, keys: Mapping[str, Key]) -> list[dict[str, Any]]:
             return await recorder.ledger.read(lambda db: list_keys(db, keys))
     except (LedgerError, TimeoutError):
         return list_keys(None, keys)
-
-
-def _take_no_query(call: Call) -> None:
-    if call.query:
-        raise ApiError(400, f"{next(iter(call.query))[:100]}: unknown parameter. This route takes none.")

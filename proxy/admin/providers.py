@@ -31,8 +31,7 @@ async def one(call: Call) -> Any:
 
 async def targets(call: Call) -> Any:
     """The combos' targets. A cooldown shows if it holds for everyone who is served with the provider's credential."""
-    if call.query:
-        raise ApiError(400, f"{next(iter(call.query))[:100]}: unknown parameter. This route takes none.")
+    call.refuse_query()
     found: dict[str, dict[str, Any]] = {}
     for combo, route in call.runtime.table.combos.items():
         for target in route.targets:

@@ -7,6 +7,7 @@ from proxy.admin.call import Call, Page
 from proxy.errors import ApiError
 from proxy.ledger import reports
 from proxy.ledger.database import Database, LedgerError
+from proxy.ledger.queries import Query
 from proxy.ledger.sheets import as_csv
 from proxy.wire.splice import encode
 
@@ -18,6 +19,7 @@ _CSV = [
 
 
 async def usage(call: Call) -> Page:
+    call.refuse_repeats()
     form = call.query.pop("format", "json")
     if form == "json":
         return await _json(call, lambda db, query: {"rows": reports.usage(db, query)})
@@ -32,14 +34,16 @@ async def requests(call: Call) -> Page:
 
 
 async def sessions(call: Call) -> Page:
+    call.refuse_repeats()
     return await _json(call, reports.sessions)
 
 
 async def events(call: Call) -> Page:
+    call.refuse_repeats()
     return await _json(call, reports.events)
 
 
-async def _json(call: Call, report: Callable[[Database, reports.Query], Any]) -> Page:
+async def _json(call: Call, report: Callable[[Database, Query], Any]) -> Page:
     return Page(await _read(call, lambda db: encode(report(db, call.query))))
 
 

@@ -5,8 +5,9 @@ import tomllib
 from proxy.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.config.checks import check_exposure
 from proxy.config.clouds import BEDROCK, endpoint_of
+from proxy.config.keys import stated_settings
 from proxy.config.problems import ConfigError
-from proxy.config.schema import CLOUD_AUTHS, Config
+from proxy.config.schema import CLOUD_AUTHS, Config, Key
 from proxy.process.certificate import load_certificate
 from proxy.providers.base import Provider
 from proxy.providers.credentials import credential_for
@@ -40,9 +41,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     routes["PROVIDER/MODEL"] = "that provider"
     routes["any other name"] = table.default.name if table.default else "refused: there is no default_provider"
     _section("Routes", routes)
-    keys = {
-        name: f"models: {_listed(key.models)}; providers: {_listed(key.providers)}" for name, key in config.keys.items()
-    }
+    keys = {name: _describe_key(key) for name, key in config.keys.items()}
     _section(
         "Client keys",
         keys or {"none": "every caller gets 401" if config.server.require_key else "any caller is served"},
@@ -70,6 +69,11 @@ def _describe(provider: Provider) -> str:
         )
     advisor = "forwarded" if provider.capabilities.advisor else "withheld"
     return f"{provider.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {provider.tool_search}"
+
+
+def _describe_key(key: Key) -> str:
+    scope = f"models: {_listed(key.models)}", f"providers: {_listed(key.providers)}"
+    return "; ".join((*scope, *stated_settings(key, apart_from=("models", "providers"))))
 
 
 def _cloud_credentials(config: Config) -> dict[str, str]:

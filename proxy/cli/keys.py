@@ -13,7 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from proxy.cli.app import ConfigFile, app, source_of
-from proxy.config.keys import add_key, check_name, delete_key, new_secret, show_key, with_hash
+from proxy.cli.reports import AsJson, LedgerFlag, print_json, print_table
+from proxy.config.checks import check_expiry
+from proxy.config.keys import add_key, check_name, delete_key, new_secret, stated_settings, with_hash
 from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Key
@@ -23,7 +25,6 @@ from proxy.ledger.database import LedgerError
 from proxy.ledger.keys import list_keys
 from proxy.ledger.store import Store
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SHOWN_ONCE = "The key, which is shown only now:\n\n{}\n"
 _SECRET_VARIABLE = re.compile(r"""\b(?:api_key|key|admin_token)\s*=\s*["']\$\{(\w+)\}""")
 _FLAGS = {
@@ -38,13 +39,17 @@ _FLAGS = {
 
 @app.command()
 def key(
-    name: Annotated[str, typer.Argument(help="Who the key is for. It appears in the request log.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", hidden=True)],
     # Not SEAMLINE_CONFIG: a script that only prints a key must not start to edit the file.
-    config: Annotated[Path | None, typer.Option("--config", "-c", help="Add the key to this config file.")] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", metavar="FILE", help="Add the key to this config file.")
+    ] = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="Remove the key from the config file instead.")] = False,
-    team: Annotated[str | None, typer.Option(help="The team that its spend is counted to.")] = None,
+    team: Annotated[str | None, typer.Option(metavar="NAME", help="The team that its spend is counted to.")] = None,
     budget: Annotated[float | None, typer.Option(metavar="USD", help="The most it may spend in a period.")] = None,
-    period: Annotated[str | None, typer.Option(help="day, week or month.", show_default="month")] = None,
+    period: Annotated[
+        str | None, typer.Option(metavar="day|week|month", help="The budget's period. A month by default.")
+    ] = None,
     session_budget: Annotated[float | None, typer.Option(metavar="USD", help="The most for one session.")] = None,
     expires: Annotated[str | None, typer.Option(metavar="DATE", help="The day on which it stops working.")] = None,
     own_credential: Annotated[
@@ -52,7 +57,7 @@ def key(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make a client key and print it once, or revoke one."""
+    """Make a client key for NAME, or revoke it. The key is printed once."""
     given = zip(_FLAGS, (team, budget, period, session_budget, expires, own_credential or None), strict=True)
     settings = {
         setting: writable(value, Key, setting, _FLAGS[setting]) for setting, value in given if value is not None
@@ -70,22 +75,21 @@ def key(
 @app.command()
 def keys(
     config: ConfigFile = None,
-    ledger: Annotated[str | None, typer.Option(help="The ledger, if the config does not name it.")] = None,
+    ledger: LedgerFlag = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the client keys, with their limits and what they have spent."""
+    """List the client keys, their limits and their spend."""
     if config is None:
         raise ConfigError("--config: missing. Name the file that holds the keys.")
-    listed = _listed(_source(config, ledger).load())
+    loaded = _source(config, ledger).load()
+    listed = _listed(loaded)
     if as_json:
-        print(json.dumps({"keys": listed}, indent=2))
-        return
-    rows = [("Key", "Team", "Spent", "Budget", "Other settings"), *map(_row, listed)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    print(
-        "\n".join(lines) if listed else f"{config} has no client keys. Make one with `seamline key NAME --config FILE`."
-    )
+        print_json({"keys": listed})
+    elif listed:
+        rows = [_row(shown, loaded.keys[shown["name"]]) for shown in listed]
+        print_table(list(rows[0]), rows, ())
+    else:
+        print(f"{config} has no client keys. Make one with `seamline key NAME --config FILE`.")
 
 
 def _source(path: Path, ledger: str | None = None) -> Source:
@@ -98,10 +102,7 @@ def _source(path: Path, ledger: str | None = None) -> Source:
 
 def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool) -> None:
     check_name(name)
-    try:
-        Key(**settings).expires_at  # noqa: B018
-    except ValueError:
-        raise ConfigError("--expires: is not a date that exists. Write one such as 2027-03-01.") from None
+    check_expiry("--expires", Key(**settings))
     secret = new_secret()
     values = with_hash(secret, settings)
     table = stanza("keys", name, values)
@@ -143,16 +144,11 @@ def _listed(config: Config) -> list[dict[str, Any]]:
     return list_keys(None, config.keys)
 
 
-def _row(listed: dict[str, Any]) -> list[str]:
-    rest = {field: value for field, value in listed.items() if field != "resetsAt"}
-    name, team, spent = rest.pop("name"), rest.pop("team", "-"), rest.pop("spentUsd")
-    budget, period = rest.pop("budgetUsd", None), rest.pop("budgetPeriod")
-    usual = show_key("", Key())
-    cells = (
-        name,
-        team,
-        "-" if spent is None else f"${spent:,.2f}",
-        "-" if budget is None else f"${budget:,.2f} a {period}",
-        " ".join(f"{field}={json.dumps(value)}" for field, value in rest.items() if value != usual.get(field)),
-    )
-    return ["".join(c if c.isprintable() else "?" for c in cell) for cell in cells]
+def _row(shown: dict[str, Any], key: Key) -> dict[str, str | None]:
+    return {
+        "key": shown["name"],
+        "team": key.team,
+        "spent": None if shown["spentUsd"] is None else f"${shown['spentUsd']:,.2f}",
+        "budget": None if key.budget_usd is None else f"${key.budget_usd:,.2f} a {key.budget_period}",
+        "other settings": " ".join(stated_settings(key, apart_from=("team", "budget_usd", "budget_period"))),
+    }

@@ -15,7 +15,7 @@ _MODULES = {
     "key": "keys",
     "keys": "keys",
     "usage": "usage",
-    "session": "usage",
+    "session": "session",
     "explain": "explain",
     "mend": "mend",
 }

@@ -53,6 +53,13 @@ def check_config(config: Config) -> None:
     _check_server(config.server)
 
 
+def check_expiry(label: str, key: Key) -> None:
+    try:
+        key.expires_at  # noqa: B018
+    except ValueError:
+        raise ConfigError(f"{label}: is not a date that exists. Write one such as 2027-03-01.") from None
+
+
 def _check_server(server: Server) -> None:
     state = server.state
     if state is not None and not state.startswith(("redis://", "rediss://", "unix://")):
@@ -103,17 +110,15 @@ def _check_key(path: str, key: Key, config: Config) -> None:
             raise ConfigError(
                 f'{path}.providers: no provider is named "{provider}". {nearest(provider, config.providers)}'
             )
-    try:
-        key.expires_at  # noqa: B018
-    except ValueError:
-        raise ConfigError(f"{path}.expires: is not a date that exists. Write one such as 2027-03-01.") from None
+    check_expiry(f"{path}.expires", key)
     if key.has_budget and config.server.ledger is None:
         name = "budget_usd" if key.budget_usd is not None else "session_budget_usd"
         raise ConfigError(f'{path}.{name}: a budget must outlive a restart. Set server.ledger, such as "seamline.db".')
     for glob in key.paths or ():
         if not glob.startswith("/"):
             raise ConfigError(f'{path}.paths: each starts with a slash, such as "/v1/files*".')
-        if fnmatchcase(_BATCHES, glob) and (key.has_budget or key.models is not None):
+        reaches_batches = glob.startswith(_BATCHES) or fnmatchcase(_BATCHES, glob)
+        if reaches_batches and (key.has_budget or key.models is not None):
             raise ConfigError(
                 f"{path}.paths: reaches {_BATCHES}, whose requests pass no budget and no `models`. Use a second key."
             )

@@ -1,7 +1,8 @@
 """Client keys as the management API and `seamline key` make, show and change them."""
 
+import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -35,11 +36,17 @@ def show_key(name: str, key: Key) -> dict[str, Any]:
     return {"name": name, **{field: msgspec.to_builtins(value) for field, value in values.items() if value is not None}}
 
 
+def stated_settings(key: Key, apart_from: Collection[str]) -> list[str]:
+    """Those that differ from the default, as the file would have them."""
+    usual, values = Key(), {name: getattr(key, name) for name in _SETTINGS if name not in apart_from}
+    return [f"{name}={json.dumps(value)}" for name, value in values.items() if value != getattr(usual, name)]
+
+
 def read_changes(body: Mapping[str, Any]) -> dict[str, Any]:
     for field in map(camel, _SECRET):
         if field in body:
             raise ApiError(400, f"{field}: cannot be written. Seamline makes the secret when it creates the key.")
-    return read_fields(body, Key, _READ_ONLY)
+    return read_fields(body, Key, (*_READ_ONLY, *map(camel, _SECRET)))
 
 
 def add_key(document: tomlkit.TOMLDocument, config: Config, name: str, secret: str, settings: Mapping[str, Any]) -> str:

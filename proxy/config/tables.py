@@ -20,7 +20,7 @@ def camel(name: str) -> str:
 
 def read_fields(body: Mapping[str, Any], section: type[msgspec.Struct], ignored: Collection[str]) -> dict[str, Any]:
     """A request's fields under their config keys. `None` clears one."""
-    keys = {camel(name): name for name in section.__struct_fields__}
+    keys = {camel(name): name for name in section.__struct_fields__ if camel(name) not in ignored}
     try:
         changes = {}
         for field, value in body.items():

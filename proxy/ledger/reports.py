@@ -1,53 +1,25 @@
-"""Questions to the ledger, as the management API and the commands ask them. Every value is a bound parameter."""
+"""Questions to the ledger, as the management API and the commands ask them."""
 
-from collections.abc import Mapping, Sequence
-from datetime import UTC, date, datetime
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
 
 from proxy.errors import ApiError
 from proxy.ledger.database import Database
+from proxy.ledger.queries import LARGEST_PAGE, NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
 from proxy.ledger.rows import clean
 from proxy.ledger.schema import AMOUNTS
-from proxy.ledger.units import DAY, dollars, micros, moment, time_of
+from proxy.ledger.units import DAY, dollars, moment, time_of
 from proxy.ledger.writing import EVENTS
 from proxy.stream.message import Json
 
-Query = Mapping[str, str]
 DIMENSIONS = ("key", "team", "provider", "model", "session", "agent", "day", "cause")
 TOTALS = (
     "requests", "errors", "misses", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "costUsd",
     "lostUsd",
 )  # fmt: skip
-LARGEST_PAGE = 1000
-_USUAL_PAGE = 100
 _MOST_GROUPS = 100_000
-_NEVER = 100_000_000 * DAY
-_SPAN = ("since", "until")
-
-
-class _Where:
-    def __init__(self, *fixed: str) -> None:
-        self._tests = list(fixed)
-        self.values: list[Any] = []
-
-    def add(self, test: str, *values: Any) -> None:
-        self._tests.append(test)
-        self.values += values
-
-    def match(self, query: Query, *names: str) -> None:
-        for name in names:
-            if name in query:
-                self.add(f"{name} = ?", clean(query[name]))
-
-    def match_in_requests(self, query: Query, *names: str) -> None:
-        self.match(query, *names)
-        if query.get("session"):
-            self.add("session <> ''")  # SQLite uses a partial index only if its condition is spelled out
-
-    def __str__(self) -> str:
-        return " AND ".join(self._tests)
 
 
 def grouping(query: Query) -> list[str]:
@@ -60,11 +32,11 @@ def grouping(query: Query) -> list[str]:
 
 def usage(db: Database, query: Query) -> list[Json]:
     """Whole days come from the daily totals, which are few and outlive the rows."""
-    _allow(query, "by", *_SPAN, *DIMENSIONS)
+    allow(query, "by", *SPAN, *DIMENSIONS)
     by = grouping(query)
-    since, until = _span(query)
+    since, until = span(query)
     if "day" in query:
-        start = _day(query["day"], "day: must be a date, such as 2026-12-01.")
+        start = start_of_day(query["day"], "day: must be a date, such as 2026-12-01.")
         since, until = max(since, start), min(until, start + DAY)
     first, last = -(-since // DAY), until // DAY
     if first >= last or {"session", "agent"} & {*by, *query}:
@@ -86,7 +58,7 @@ def usage(db: Database, query: Query) -> list[Json]:
 
 
 def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int) -> tuple[str, list[Any]]:
-    where = _Where()
+    where = Where()
     where.add("day >= ? AND day < ?" if table == "days" else "at >= ? AND at < ?", start, end)
     where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
     columns = [f"at / {DAY} AS day" if name == "day" and table != "days" else name for name in by]
@@ -109,9 +81,9 @@ def _totals(amounts: Sequence[int]) -> Json:
 
 def requests(db: Database, query: Query) -> Json:
     """Newest first. Unknown parameters are ignored."""
-    limit = _limit(query)
-    where = _Where("entry IS NOT NULL")
-    where.add("at >= ? AND at < ?", *_span(query))
+    limit = page_size(query)
+    where = Where("entry IS NOT NULL")
+    where.add("at >= ? AND at < ?", *span(query))
     where.match_in_requests(query, "session", "key", "outcome")
     if "id" in query:
         found = _find(db, query["id"]) or [(0, "", "")]
@@ -145,12 +117,12 @@ def _find(db: Database, request_id: str) -> list[tuple[Any, ...]]:
 
 def sessions(db: Database, query: Query) -> Json:
     """Latest activity first. A session is counted within its key."""
-    _allow(query, "prefix", "key", "team", "failed", "limit", "before", *_SPAN)
-    limit = _limit(query)
-    since, until = _span(query)
-    where = _Where("TRUE")
+    allow(query, "prefix", "key", "team", "failed", "limit", "before", *SPAN)
+    limit = page_size(query)
+    since, until = span(query)
+    where = Where("TRUE")
     where.match(query, "key", "team")
-    if since or until != _NEVER:
+    if since or until != NEVER:
         turn = "SELECT 1 FROM requests r WHERE r.session = s.session AND r.session <> '' AND r.key = s.key"
         where.add(f"last_at >= ? AND first_at < ? AND EXISTS ({turn} AND at >= ? AND at < ?)", *(since, until) * 2)
     if prefix := clean(query.get("prefix", "").strip()):
@@ -180,7 +152,7 @@ def _session(row: Sequence[Any]) -> Json:
 def _read_cursor(cursor: str) -> tuple[int, str, str]:
     try:
         at, session, key = (clean(bytes.fromhex(part).decode()) for part in cursor.split("."))
-        return min(abs(int(at)), _NEVER), session, key
+        return min(abs(int(at)), NEVER), session, key
     except ValueError:
         raise ApiError(400, "before: must be the last page's next.") from None
 
@@ -198,8 +170,8 @@ def story(db: Database, name: str) -> list[Raw]:
 
 def events(db: Database, query: Query) -> Json:
     """Repairs, heals and failovers on the days that the span touches."""
-    _allow(query, *_SPAN)
-    since, until = _span(query)
+    allow(query, *SPAN)
+    since, until = span(query)
     found: Json = {kind: [] for kind in EVENTS}
     for kind, name, detail, amount in db.query(
         "SELECT kind, name, detail, SUM(amount) FROM events WHERE day >= ? AND day < ?"
@@ -209,44 +181,3 @@ def events(db: Database, query: Query) -> Json:
         values = name, detail == "true" if kind == "repairs" else detail
         found[kind].append(dict(zip(EVENTS[kind], values, strict=True)) | {"count": amount})
     return found
-
-
-def _allow(query: Query, *names: str) -> None:
-    for name in query:
-        if name not in names:
-            raise ApiError(400, f'Unknown parameter "{clean(name, 40)}". Use {", ".join(names)}.')
-
-
-def _limit(query: Query) -> int:
-    limit = query.get("limit", str(_USUAL_PAGE))
-    if not (limit.isdecimal() and len(limit) < 10):
-        raise ApiError(400, f"limit: must be a whole number. A page has at most {LARGEST_PAGE} rows.")
-    return min(int(limit), LARGEST_PAGE)
-
-
-def _span(query: Query) -> tuple[int, int]:
-    since = _time("since", query["since"]) if query.get("since") else 0
-    until = _time("until", query["until"]) if query.get("until") else _NEVER
-    if since > until:
-        raise ApiError(400, "since: is later than until.")
-    return since, until
-
-
-def _time(name: str, text: str) -> int:
-    """A date counts with its whole day. A time without an offset is in UTC."""
-    problem = f"{name}: must be a date or a time, such as 2026-12-01 or 2026-12-01T15:00:00Z."
-    if len(text) <= len("2026-12-01"):
-        return _day(text, problem) + (DAY if name == "until" else 0)
-    try:
-        # In a query string, an offset's unescaped plus sign arrives as a space.
-        parsed = datetime.fromisoformat(text[:11] + text[11:].replace(" ", "+"))
-    except ValueError:
-        raise ApiError(400, problem) from None
-    return max(micros(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()), 0)
-
-
-def _day(text: str, problem: str) -> int:
-    try:
-        return (date.fromisoformat(text) - date(1970, 1, 1)).days * DAY
-    except ValueError:
-        raise ApiError(400, problem) from None

@@ -103,6 +103,10 @@ async def test_revoking_the_only_key_in_the_file_shuts_everyone_out(spawn, upstr
         ("PATCH", "keys/ana", {"expires": "2027-02-30"}, 400, "expires: is not a date"),
         ("PATCH", "keys/ana", {"providers": ["absent"]}, 400, "no provider is named"),
         ("PATCH", "keys/ana", {"budgetUsd": 1, "paths": ["/v1/*"]}, 400, "batches"),
+        ("PATCH", "keys/ana", {"budgetUsd": 1, "paths": ["/v1/messages/batches/*"]}, 400, "batches"),
+        ("PATCH", "keys/ana", {"zzz": 1}, 400, "Choose from: models, "),
+        ("GET", "targets?key=ana", None, 400, "key: unknown parameter"),
+        ("GET", "usage?key=ana&key=bo", None, 400, "key: is given 2 times"),
     ],
 )
 async def test_a_mistake_is_named_and_changes_nothing(proxy, method, path, body, status, words):

@@ -128,8 +128,15 @@ def test_keys_are_listed_with_this_periods_spend(config):
 
     with closing(Store(str(config.with_name("spend.db"))).open()) as db, db.transaction():
         write_rows(db, [row(0, 12.5), row(32, 100), row(0, 7, is_own=True)])
-    assert seamline("keys", "--config", config).stdout.splitlines() == [
-        "Key  Team      Spent   Budget           Other settings",
-        "old  -         $0.00   -",
+    assert [line.rstrip() for line in seamline("keys", "--config", config).stdout.splitlines()] == [
+        "key  team      spent   budget           other settings",
+        "old  -         $0.00   -                -",
         'ana  payments  $12.50  $200.00 a month  expires="2030-03-01"',
     ]
+
+
+def test_check_shows_a_keys_limits(config):
+    seamline("key", "ana", "--config", config, "--budget", "200", "--session-budget", "2.5")
+    shown = seamline("check", "--config", config, OLD_KEY="old-secret").stdout
+    assert "ana  models: all; providers: all; budget_usd=200.0; session_budget_usd=2.5\n" in shown
+    assert "old  models: all; providers: all\n" in shown
