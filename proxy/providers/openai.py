@@ -1,13 +1,15 @@
 """Providers that speak one of OpenAI's formats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from proxy import __version__
 from proxy.config import schema
 from proxy.outline.draft import Draft
 from proxy.providers.base import Decoder, Order, Outbound, Provider
 from proxy.providers.capabilities import Capabilities
-from proxy.repairs.healing import Lessons
+from proxy.repairs.healing import Heal, Lessons, Refusal
 from proxy.repairs.schemas import flatten_root_unions
 from proxy.stream.message import Json
 from proxy.translate import quirks
@@ -61,12 +63,13 @@ class _Translating(Decoder):
 
 class OpenAI(Provider):
     capabilities = Capabilities()
-    heals = quirks.HEALS
+    heals: Sequence[Heal] = quirks.HEALS
     models_path = "/models"
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
         super().__init__(name, settings, is_default=is_default)
         self.tool_search = "expand"
+        self.heals = tuple(replace(heal, learn=partial(self._useful_lesson, heal)) for heal in quirks.HEALS)
 
     def adapt(self, draft: Draft, lessons: Lessons) -> Iterable[str]:
         if quirks.PLAIN_SCHEMAS in quirks.quirks_of(lessons):
@@ -84,3 +87,14 @@ class OpenAI(Provider):
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
         return _LINES
+
+    def _useful_lesson(self, heal: Heal, refusal: Refusal) -> Iterable[str]:
+        """Quirks that would not change the refused request are not its cause, and must not cost a later one."""
+        lesson = frozenset(heal.lesson(refusal))
+        grown = {**refusal.known, heal.cause: lesson.union(refusal.known.get(heal.cause, ()))}
+        return lesson if lesson and self._body(refusal.sent, refusal.known) != self._body(refusal.sent, grown) else ()
+
+    def _body(self, sent: Draft, lessons: Lessons) -> bytes:
+        draft = sent.copy()
+        self.adapt(draft, lessons)
+        return b"".join(translate_request(draft, self.name, self.settings, lessons, 0).body)

@@ -18,7 +18,7 @@ _NO_SIGNATURE = "skip_thought_signature_validator"  # Google's stand-in, for cal
 
 
 def chat_request(conversation: Conversation) -> Json:
-    request, preamble = conversation.request, conversation.preamble
+    request, preamble, quirks = conversation.request, conversation.preamble, conversation.quirks
     system = [b',{"role":"system","content":', preamble.system, b"}"] if preamble.system else []
     messages = array([*system, *conversation.history.data])
     body: Json = {"model": request["model"], "messages": messages, **conversation.sampling()}
@@ -26,7 +26,8 @@ def chat_request(conversation: Conversation) -> Json:
         body["tools"] = Encoded([preamble.tools])
         body |= conversation.tool_settings(lambda name: {"type": "function", "function": {"name": name}})
     if limit := conversation.max_tokens():
-        body[conversation.settings.max_tokens_field or "max_completion_tokens"] = limit
+        usual_name = conversation.settings.max_tokens_field or "max_completion_tokens"
+        body["max_tokens" if q.OLDER_LIMIT_NAME in quirks else usual_name] = limit
     if stops := conversation.stops(_MOST_STOPS):
         body["stop"] = stops
     if effort := conversation.effort():
@@ -34,7 +35,9 @@ def chat_request(conversation: Conversation) -> Json:
     if schema := conversation.output_schema():
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
     if request.get("stream"):
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body["stream"] = True
+        if q.NO_STREAM_OPTIONS not in quirks:
+            body["stream_options"] = {"include_usage": True}
     return body
 
 

@@ -23,6 +23,7 @@ NO_EFFORT_WITH_TOOLS = "no-effort-with-tools"
 NO_IMAGES, NO_FILES = "no-images", "no-files"
 NO_EFFORT, NO_SUMMARY, NO_SEALED_REASONING = "no-effort", "no-summary", "no-sealed-reasoning"
 NO_STOP, NO_SAMPLING = "no-stop", "no-sampling"
+OLDER_LIMIT_NAME, NO_STREAM_OPTIONS = "older-limit-name", "no-stream-options"
 TAKES_EFFORT = "effort:"  # and a level that the model takes
 UNREADABLE = "unreadable:"  # and the seal of a thinking block
 
@@ -35,6 +36,8 @@ _BY_PARAMETER = {
     "reasoning_effort": (NO_EFFORT,),
     "reasoning.effort": (NO_EFFORT, NO_SUMMARY),
     "reasoning.summary": (NO_SUMMARY,),
+    "max_completion_tokens": (OLDER_LIMIT_NAME,),
+    "stream_options": (NO_STREAM_OPTIONS,),
     "stop": (NO_STOP,),
     "temperature": (NO_SAMPLING, NO_STOP),
     "top_p": (NO_SAMPLING, NO_STOP),
@@ -42,6 +45,7 @@ _BY_PARAMETER = {
 _PARAMETERS = (
     r"(?:Unsupported parameter|Unknown parameter|Unrecognized request arguments? supplied): '?([\w., ]+)"
     r"|Unsupported value: '(temperature|top_p)'"
+    r"""|extra_forbidden['"], ?['"]loc['"]: ?[\[(]['"]body['"], ?['"](\w+)"""  # Mistral's API, and older vLLM
 )
 _MENDABLE_SCHEMA = r"not a 'regex'|missing items|not a valid format|'(?:allOf|oneOf)' is not permitted|at the top level"
 

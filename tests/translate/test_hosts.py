@@ -207,3 +207,35 @@ async def test_usage_before_a_failure_is_counted_under_the_providers_name(route,
     proxy = await route(upstream)
     assert b"event: error" in (await proxy.post(ask(model="chat/alias", stream=True))).body
     assert await proxy.metric("tokens_total", model="gpt", kind="input") == 70
+
+
+def forbids(*names):
+    return [
+        {"type": "extra_forbidden", "loc": ["body", name], "msg": "Extra inputs are not permitted"} for name in names
+    ]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        whole({"message": {"detail": forbids("stream_options", "max_completion_tokens")}}, 422),
+        whole({"detail": forbids("max_completion_tokens", "stream_options")}, 422),
+        whole({"message": dump(forbids("max_completion_tokens", "stream_options")).decode()}, 400),
+        whole({"error": "Unrecognized request arguments supplied: max_completion_tokens, stream_options"}, 400),
+    ],
+)
+async def test_a_host_that_knows_only_the_older_parameters_gets_those(route, upstream, refusal):
+    upstream.will(refusal, sse(chat_stream({"content": "OK"})))
+    got = await (await route(upstream)).post(ask(model="chat/any", stream=True, max_tokens=77))
+    first, second = (seen.json for seen in upstream.seen)
+    assert got.message and first.keys() - second.keys() == {"max_completion_tokens", "stream_options"}
+    assert second["max_tokens"] == 77
+
+
+@pytest.mark.parametrize(
+    "words", ["Invalid schema for function 'Bash': 'text' is not a type.", "This is not a multimodal model."]
+)
+async def test_the_same_bytes_are_never_sent_again(route, upstream, words):
+    upstream.will(whole({"error": {"message": words}}, 400))
+    got = await (await route(upstream)).post(ask(model="chat/any"))
+    assert (got.status, got.error, len(upstream.seen)) == (400, words, 1)
