@@ -11,9 +11,8 @@ from proxy.outline import model as m
 from proxy.outline.draft import Draft
 from proxy.providers.fields import field_at, remove_field
 from proxy.repairs import healing
+from proxy.repairs.content import remove_system_text
 from proxy.repairs.healing import ALWAYS, Heal, Lessons, Refusal
-from proxy.repairs.removal import without_items
-from proxy.wire.splice import edit_array, field, items
 
 BRIDGED = "cloud-bridged"
 BETA = "beta-refused"
@@ -62,7 +61,7 @@ _USUAL = frozenset(
 )
 _REFUSED_PATH = re.compile(r"(?<![\w.-])([\w.-]{1,200}): Extra inputs are not permitted")
 _REFUSED_BETA = r"(?i:invalid beta flag)|Unexpected value.*anthropic-beta"
-_ATTRIBUTION = b'"x-anthropic-billing-header'
+_ATTRIBUTION_LINE = re.compile(rb'((?:^|"text"\s*:\s*)")x-anthropic-billing-header(?:[^"\\]|\\[^n])*+(?:\\n)*')
 
 
 def _family(beta: str) -> str:
@@ -145,13 +144,12 @@ def _sent(name: str) -> Callable[[Refusal], list[str]]:
 
 
 def _without_attribution(draft: Draft, _: frozenset[str]) -> bool:
-    raw = draft.member("system")
-    blocks = items(raw) if raw.startswith(b"[") else []
-    doomed = {index for index, block in enumerate(blocks) if field(block, "text").startswith(_ATTRIBUTION)}
-    if doomed:
-        kept = without_items(zip(draft.system, blocks, strict=True), doomed)
-        draft.set_member("system", edit_array(raw, kept) if kept else None)
-    return bool(doomed)
+    """Claude Code gives the line a block of its own, but a gateway may have joined it to the prompt."""
+    if (edited := _ATTRIBUTION_LINE.sub(rb"\1", raw := draft.member("system"), count=1)) == raw:
+        return False
+    draft.set_member("system", None if edited == b'""' else edited)
+    remove_system_text(draft, m.BLANK)
+    return True
 
 
 HEALS = (

@@ -60,7 +60,7 @@ def remove_empty_content(draft: Draft) -> int:
         for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits, empty=empty)
-    return len(edits) + len(empty) + _remove_system_text(draft, m.EMPTY)
+    return len(edits) + len(empty) + remove_system_text(draft, m.EMPTY)
 
 
 def remove_blank_text(draft: Draft) -> int:
@@ -71,14 +71,14 @@ def remove_blank_text(draft: Draft) -> int:
         for place, block in draft.open_places(places).items()
     }
     edit_blocks(draft, edits)
-    return len(edits) + _remove_system_text(draft, m.BLANK)
+    return len(edits) + remove_system_text(draft, m.BLANK)
 
 
 def _without_blank_parts(result: Block) -> Block:
     return edit_parts(result, (part for part in parts_of(result) if not part.traits & m.BLANK))
 
 
-def _remove_system_text(draft: Draft, trait: int) -> int:
+def remove_system_text(draft: Draft, trait: int) -> int:
     doomed = {index for index, block in enumerate(draft.system) if block.traits & trait}
     if doomed:
         source = draft.member("system")

@@ -168,3 +168,21 @@ async def test_thinking_that_a_move_has_unbound_is_healed_beside_the_betas(serve
         messages += [model(*content), human(tool_result(content[-1].get("id")))]
     refused = [seen.path[:7] for seen in simulator.received if "signature" in (seen.refusal or "")]
     assert refused == ["/model/", "/v1/mes"] and content[-1]["type"] == "text"
+
+
+LINE = 'x-anthropic-billing-header: cc_version=2; cch="a";'
+
+
+@pytest.mark.parametrize(
+    ("system", "left"),
+    [
+        (LINE, None),
+        ([say(LINE)], None),
+        (f"{LINE}\n\nBe brief.\nVery.", "Be brief.\nVery."),
+        ([say(f"{LINE}\nBe brief."), say("S")], [say("Be brief."), say("S")]),
+    ],
+)
+async def test_a_refused_attribution_line_takes_none_of_the_prompt(proxy, upstream, system, left):
+    upstream.will(invalid("x-anthropic-billing-header is a reserved keyword and may not be used in the system prompt."))
+    assert (await proxy.post(ask(system=system))).status == 200
+    assert upstream.seen[1].json.get("system") == left
