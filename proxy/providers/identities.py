@@ -79,12 +79,14 @@ def _find_aws() -> str | None:
 def _fetch_google() -> Grant:
     import google.auth
     from google.auth.transport.requests import Request
+    from google.oauth2 import service_account
 
     request: Any = Request()
     library: Any = google.auth
-    if key := _google_key():
-        found, _ = library.load_credentials_from_dict(key, _GOOGLE_SCOPES)
-    else:
+    accounts: Any = service_account.Credentials
+    if (key := _google_key()) and key["type"] == "service_account":
+        found = accounts.from_service_account_info(key, scopes=_GOOGLE_SCOPES)
+    else:  # if the variable names a file of another kind, this loads it or fails
         found, _ = library.default(_GOOGLE_SCOPES)
     found.refresh(request)
     seconds = found.expiry.replace(tzinfo=UTC).timestamp() - time() if found.expiry else inf

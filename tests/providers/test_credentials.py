@@ -22,7 +22,6 @@ from tests.support.frames import aws_refuses, google_refuses
 from tests.support.proxies import eventually
 from tests.support.upstream import ScriptedUpstream, whole
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*load_credentials_from_dict")
 PRIVATE_KEY = rsa.generate_private_key(65537, 2048).private_bytes(
     serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
 )
