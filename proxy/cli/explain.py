@@ -19,19 +19,26 @@ from proxy.simulator.messages import refusal_of
 
 @app.command("explain")
 def explain_command(
-    file: Annotated[str, typer.Argument(help="A saved request body, or - for standard input.")],
-    after: Annotated[
-        str | None, typer.Argument(help="A later request: say why it would miss what the first one cached.")
-    ] = None,
+    file: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
+    after: Annotated[str | None, typer.Argument(metavar="AFTER", hidden=True)] = None,
     config: ConfigFile = None,
     upstream: Upstream = None,
     first_party: FirstParty = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
-    output: Annotated[str | None, typer.Option("--output", "-o", help="Write the mended body here, or to -.")] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write the repaired body here, or to - for standard output."
+        ),
+    ] = None,
 ) -> None:
-    """Say what would change in a saved request, and why. Sends nothing. Exits 0 if healthy, 1 if not."""
+    """Say what would change in a saved request, and why.
+
+    FILE is a request body, or - for standard input. With AFTER, a later request, say why that one would miss the
+    cache. Sends nothing. Exits with 0 if all is well, and 1 if not.
+    """
     if after is not None and output is not None:
-        raise ApiError(400, "--output writes one mended request, so it takes one file.")
+        raise ApiError(400, "--output writes one repaired request, so it takes one file.")
     if file == after == "-":
         raise ApiError(400, "Only one of the two requests can come from standard input.")
     table = RoutingTable(source_of(config, upstream, first_party).load())
@@ -75,14 +82,14 @@ def _print(explanation: Explanation, console: Console) -> None:
         console.print(Text(f"  {finding.why}"))
         console.print(Text(f"  before: {finding.before or '(nothing)'}", "dim"))
         console.print(Text(f"  after:  {finding.after or '(removed)'}\n"))
-    mends = sum(finding.damage for finding in explanation.findings)
+    repairs = sum(finding.damage for finding in explanation.findings)
     target, refusal = explanation.target, explanation.refusal
-    if mends:
-        console.print(Text(f"Damaged: {mends} mend{'s' * (mends > 1)} before it goes to {target}.", "bold"))
+    if repairs:
+        console.print(Text(f"Damaged: {repairs} repair{'s' * (repairs > 1)} before it goes to {target}.", "bold"))
     elif refusal is None:
         console.print(Text(f"Healthy: no rule changes it on its way to {target}.", "bold"))
     if refusal is not None:
-        opening = "Even so" if mends else "No rule mends it, but"
+        opening = "Even so" if repairs else "No rule repairs it, but"
         console.print(Text(f"Refused: {opening} the simulator expects {target} to say:", "bold"))
         console.print(Text(f"  {refusal if refusal.isprintable() else ascii(refusal)}"))
     for cause in explanation.heals:

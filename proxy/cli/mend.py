@@ -16,11 +16,12 @@ from proxy.repairs.session_file import mend_session
 
 @app.command("mend")
 def mend_command(
-    sessions: Annotated[
-        list[Path], typer.Argument(metavar="SESSION.jsonl...", help="Session files, from ~/.claude/projects.")
-    ],
+    sessions: Annotated[list[Path], typer.Argument(metavar="SESSION.jsonl", hidden=True)],
 ) -> None:
-    """Make a Claude Code session work without Seamline. Keeps a backup. Close the session first."""
+    """Make a Claude Code session work without Seamline.
+
+    Session files are in ~/.claude/projects. Close the session first. A backup is kept.
+    """
     has_failed = False
     for path in sessions:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from proxy.simulator.seals import encrypt
+from proxy.simulator.seals import ANY_ACCOUNT, encrypt
 from proxy.simulator.transcript import Json, RefusalError, need
 
 _GOOGLES_STAND_IN = "skip_thought_signature_validator"
@@ -48,7 +48,8 @@ def _signed_calls(request: Json, account: str) -> None:
         for call in message.get("tool_calls", ())[:1]:
             signature = call.get("extra_content", {}).get("google", {}).get("thought_signature")
             need(signature, "Function call is missing a thought_signature in functionCall parts.")
-            need(signature in (encrypt("thought", account), _GOOGLES_STAND_IN), "Corrupted thought signature.")
+            is_sound = account == ANY_ACCOUNT or signature in (encrypt("thought", account), _GOOGLES_STAND_IN)
+            need(is_sound, "Corrupted thought signature.")
 
 
 def _system_first(request: Json, account: str) -> None:

@@ -8,6 +8,7 @@ from proxy.simulator.cache import PromptCache, count_tokens
 from proxy.simulator.check_contents import check_contents, check_picky
 from proxy.simulator.check_history import check_history
 from proxy.simulator.check_request import check_fields, check_markers, check_tools
+from proxy.simulator.hosts import check_host
 from proxy.simulator.script import ADVICE, Reply, directives, pieces, write_reply
 from proxy.simulator.seals import ANY_ACCOUNT, BINDING_BETA, Chain, check_seals
 from proxy.simulator.transcript import Json, RefusalError, Transcript
@@ -33,10 +34,13 @@ def judge(
         raise RefusalError("Input does not have the expected type") from None
 
 
-def refusal_of(body: bytes, betas: tuple[str, ...]) -> tuple[int, str] | None:
+def refusal_of(body: bytes, betas: tuple[str, ...], is_translated: bool) -> tuple[int, str] | None:
     """The status and words with which a saved request would be refused."""
     try:
-        judge(json.loads(body), [*betas, BINDING_BETA], ANY_ACCOUNT)
+        if is_translated:
+            check_host(json.loads(body), ANY_ACCOUNT)
+        else:
+            judge(json.loads(body), [*betas, BINDING_BETA], ANY_ACCOUNT)
     except RefusalError as error:
         return error.status, str(error)
     except (ValueError, RecursionError) as error:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from proxy import marks
 from proxy.policy.explain import explain
 from proxy.policy.reasons import WHY
 from proxy.providers.formats import HEAL_CAUSES
@@ -51,3 +52,14 @@ def test_the_command_quotes_the_refusal_and_exits_with_1():
 
 def test_every_heal_can_be_explained():
     assert {f"healed-{cause}" for cause in HEAL_CAUSES} <= WHY.keys()
+
+
+def test_an_openai_style_host_is_asked_too():
+    table = table_for('providers.chat = {base_url = "http://127.0.0.1:1", format = "openai-chat"}')
+    history = human("Go"), model(tool_use("toolu_1")), human(tool_result("toolu_1"))
+    found = report(ask(*history, model="chat/gemini-3"), table)
+    assert not found["healthy"] and "thought_signature" in found["refusal"] and found["heals"] == ["call-unsigned"]
+    assert report(ask(*history, model="chat/llama"), table)["healthy"]
+    signed = thought(marks.mint_signature(marks.Reasoning("chat", call_signature="from the real host")))
+    history = human("Go"), model(signed, tool_use("toolu_1")), human(tool_result("toolu_1"))
+    assert report(ask(*history, model="chat/gemini-3"), table)["healthy"]
