@@ -1,6 +1,7 @@
 """The manual names everything that users can set or see, and its links lead somewhere."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from proxy.observe.metrics import Metrics
 from proxy.policy.advisor import DECISIONS
 from proxy.repairs.healing import HEALS
 from proxy.repairs.rules import RULE_NAMES
+from tests.support.proxies import SEAMLINE, clean_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,3 +46,19 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def help_of(*command):
+    return subprocess.check_output([*SEAMLINE, *command, "--help"], env=clean_environment(), text=True)
+
+
+def test_every_command_and_every_flag_of_serve_is_documented():
+    text = (ROOT / "docs/configuration.md").read_text()
+    commands = re.findall(r"^  (\w+)  ", help_of(), re.MULTILINE)
+    flags = set(re.findall(r"--[a-z-]+", help_of("serve")))
+    assert "serve" in commands and [name for name in commands if f"`seamline {name}" not in text] == []
+    assert "--port" in flags and [flag for flag in flags if f"`{flag}" not in text] == []
+
+
+def test_help_shows_no_value_for_a_switch():
+    assert re.search(r"--simulate +Answer", help_of("serve"))
