@@ -93,7 +93,8 @@ class Credential:
             for module in self.identity.modules:
                 importlib.import_module(module)
         except ImportError:
-            raise MissingCredentialError(f"the extra is missing: pip install 'seamline[{self.cloud}]'") from None
+            advice = f"In the checkout, run: pip install '.[{self.cloud}]'"
+            raise MissingCredentialError(f"it needs the {self.cloud} extra. {advice}") from None
         _silence_libraries()
         try:
             return question()

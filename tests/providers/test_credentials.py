@@ -131,7 +131,7 @@ async def test_an_openai_style_provider_can_use_a_clouds_credential(serve, upstr
 async def test_a_missing_extra_is_named(serve, upstream, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore", None)
     got = await (await serve(upstream, config=BEDROCK)).post(ask())
-    assert got.status == 502 and "pip install 'seamline[aws]'" in got.error and not upstream.seen
+    assert got.status == 502 and "pip install '.[aws]'" in got.error and not upstream.seen
 
 
 async def test_entra_issues_foundrys_token(serve, upstream, stack, environment, tmp_path):
