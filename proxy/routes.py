@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -45,12 +45,12 @@ class Routes:
         exchange = Exchange(self._runtime, request, path)
         handler, is_traffic = self._pick(request, path)
         await exchange.run(handler, is_traffic=is_traffic)
-        return exchange.reply.written
+        return cast(web.StreamResponse, exchange.reply)  # it has gone out, and aiohttp reads only `keep_alive`
 
     async def handle_metrics_port(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(self._runtime, request, request.path)
         await exchange.run(partial(_own_page, serves_metrics=True), is_traffic=False)
-        return exchange.reply.written
+        return cast(web.StreamResponse, exchange.reply)
 
     def _pick(self, request: web.BaseRequest, path: str) -> tuple[Handler, bool]:
         """The handler, and whether this is API traffic."""

@@ -36,7 +36,8 @@ class Lease:
 
     def resize(self, size: int) -> bool:
         """False, with nothing changed, if growing would overdraw the budget."""
-        if size > self.size and not self._budget.has_room(self._owner, size - self.size):
+        budget, more = self._budget, size - self.size
+        if budget.used + more > budget.capacity and more > 0 and not budget.has_room(self._owner, more):
             return False
         self.force(size)
         return True

@@ -18,14 +18,15 @@ _SHARE_BEFORE_TRUST = 8
 
 async def read_body(exchange: Exchange) -> bytes:
     content, named = exchange.request.content, exchange.caller.named
-    length = int(named.get(b"content-length", 0))
-    _check_size(exchange, length, exchange.body_room.fits(length))
-    if (encoding := named.get(b"content-encoding", b"identity").strip().lower()) != b"identity":
-        return await _inflated(exchange, encoding)
-    if content.is_eof():
-        whole = content.read_nowait()
+    encoding = named.get(b"content-encoding")
+    if encoding is None and content.is_eof():
+        whole = exchange.connection.whole_body()
         _hold(exchange, len(whole))
         return whole
+    length = int(named.get(b"content-length", 0))
+    _check_size(exchange, length, exchange.body_room.fits(length))
+    if encoding is not None and (encoding := encoding.strip().lower()) != b"identity":
+        return await _inflated(exchange, encoding)
     invite_body(exchange)
     # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
     with io.BytesIO() as body:

@@ -13,6 +13,7 @@ from typing import Any, cast
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpRequestParser, RawRequestMessage
 
+from proxy.admit.keys import Identity
 from proxy.config.schema import Server
 from proxy.errors import ApiError
 from proxy.outline.model import Outline
@@ -26,7 +27,7 @@ _SHARED_FOR_HEADS = _SHARED[: 16 * 1024]
 
 
 class _Parser(web.RequestHandler):
-    """All that Seamline knows of aiohttp's insides is here. Its major version is fixed in pyproject.toml."""
+    """All that Seamline knows of aiohttp's insides is in this file. Its version is held in pyproject.toml."""
 
     __slots__ = ("connection",)
     connection: "ClientConnection"
@@ -53,6 +54,15 @@ class _Parser(web.RequestHandler):
             max_msg_queue_size=self._max_msg_queue_size,
         )
 
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        """Only its own errors are left for aiohttp to write."""
+        if isinstance(resp, web.StreamResponse):
+            return await super().finish_response(request, resp, start_time)
+        resp.keep_alive &= not self._upgraded
+        return resp, False
+
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
@@ -66,7 +76,7 @@ class _Parser(web.RequestHandler):
 class ClientConnection(asyncio.BufferedProtocol):
     __slots__ = (
         "_body", "_filled", "_has_head", "_heard", "_is_held", "_moved", "_parser", "_room", "_unsent", "_waiter",
-        "address", "is_behind", "is_uploading", "peers", "small_outline", "source", "transport",
+        "address", "identity", "is_behind", "is_uploading", "peers", "small_outline", "source", "transport",
     )  # fmt: skip
 
     def __init__(self, server: web.Server, peers: set["ClientConnection"]) -> None:
@@ -83,6 +93,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._parser.connection = self
         self.peers = peers
         self.source: Connection | None = None  # the upstream, which is read no faster than this client reads
+        self.identity: Identity | None = None  # of its last request
         self.small_outline: Outline | None = None  # of its last small request
         self.is_behind = self.is_uploading = self._is_held = False
         self._body: StreamReader | None = None  # of the request that is being served
@@ -101,7 +112,8 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def end(self) -> None:
         self._body, self._has_head, self._heard = None, False, True
-        self.read_on()
+        if self._is_held:
+            self.read_on()
 
     def read_on(self) -> None:
         """Let the rest of the body come through aiohttp."""
@@ -109,6 +121,16 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._is_held = False
             if not self.transport.is_closing():
                 self.transport.resume_reading()
+
+    def whole_body(self) -> bytes:
+        """One that came with its head. `read_nowait` would also run the parser and the transport's flow control."""
+        assert self._body is not None
+        if self._parser._reading_paused:
+            return self._body.read_nowait()
+        pieces = self._body._buffer
+        body = b"".join(pieces)
+        pieces.clear()
+        return body
 
     def check_framing(self) -> None:
         if self._body is not None and self._parser.is_garbled and not self._body.is_eof():

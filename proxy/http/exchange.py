@@ -33,28 +33,37 @@ class Timed(Protocol):
 
 class Exchange:
     __slots__ = (
-        "_answer_room", "_interruption", "_stream", "_task", "body_room", "caller", "client", "connection",
-        "outline_key", "record", "reply", "request", "runtime", "scope", "table", "ticket", "timed",
+        "_answer_room", "_interruption", "_is_known", "_stream", "_task", "body_room", "caller", "client",
+        "connection", "outline_key", "record", "reply", "request", "runtime", "scope", "table", "ticket", "timed",
     )  # fmt: skip
 
     def __init__(self, runtime: Runtime, request: web.BaseRequest, path: str) -> None:
-        self.runtime, self.table, self.request = runtime, runtime.table, request
-        self.connection = ClientConnection.of(request)
-        self.reply = Reply(request, self.connection)
-        self.reply.keep_alive &= not runtime.is_leaving
-        caller = self.caller = Caller(request.raw_headers)
+        table, connection = runtime.table, ClientConnection.of(request)
+        self.runtime, self.table, self.request, self.connection = runtime, table, request, connection
+        who = connection.identity
+        if who is None or who.table is not table or not who.caller.stands_for(request.raw_headers):
+            who = connection.identity = identify(table, Caller(request.raw_headers))
+        self.caller, self.scope, self._is_known = who.caller, who.scope or UNLIMITED, who.scope is not None
         now = runtime.clock()
-        record = self.record = Record(new_id(now), path, time.monotonic(), now, address=self.connection.address)
-        record.session, record.agent = caller.session.decode(errors="replace"), caller.agent.decode(errors="replace")
-        record.user_agent = caller.named.get(b"user-agent", b"").decode(errors="replace")
-        record.traceparent = caller.named.get(b"traceparent", b"").decode(errors="replace")
-        self.client = ClientStream(self.reply, max(self.table.largest_body, self.table.largest_event), record.id)
-        self.scope = UNLIMITED
+        self.record = Record(
+            new_id(now),
+            path,
+            time.monotonic(),
+            now,
+            owner=who.owner,
+            session=who.session,
+            agent=who.agent,
+            address=connection.address,
+            user_agent=who.user_agent,
+            traceparent=who.traceparent,
+        )
+        self.reply = Reply(request, connection, may_keep=not runtime.is_leaving)
+        self.client = ClientStream(self.reply, table.largest_answer, self.record.id)
         self.outline_key: Hashable = None  # under which the body's outline is cached
         self.ticket: Ticket | None = None
         self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
-        self.body_room = Lease(runtime.in_flight, 0)
-        self._stream: Lease | None = None
+        self.body_room = Lease(runtime.in_flight, who.owner)
+        self._stream = Lease(runtime.streams, who.owner)
         self._answer_room: Lease | None = None
         self._interruption: ApiError | None = None
 
@@ -120,19 +129,18 @@ class Exchange:
 
     def _admit(self) -> None:
         runtime, record, caller = self.runtime, self.record, self.caller
-        scope = self.scope = identify(self.table, caller)
-        record.owner = hash(scope.name or tuple(caller.credentials))
-        if scope is not UNLIMITED:
+        scope = self.scope
+        if self.table.needs_key:
             record.key, record.team = scope.name, scope.key.team or ""
-            check_key(scope, caller)
+            check_key(scope if self._is_known else None, caller)
             if caller.credentials and not scope.key.own_credential:
                 record.reasons.append(CREDENTIAL_REPLACED)
         if runtime.is_draining:
             raise ApiError(529, "This Seamline instance is shutting down. Try again.")
-        self.body_room, self._stream = Lease(runtime.in_flight, record.owner), Lease(runtime.streams, record.owner)
         if not self._stream.resize(1):
             raise ApiError(529, "Seamline has too many requests open. Try again shortly.")
-        self.ticket = runtime.limits.admit(scope.name)
+        if scope is not UNLIMITED:
+            self.ticket = runtime.limits.admit(scope.name)
 
     def _is_own_interruption(self) -> bool:
         """If not, the client has left."""
@@ -150,7 +158,7 @@ class Exchange:
         self.runtime.open.discard(self)
         self.connection.end()
         for lease in self.body_room, self._stream, self._answer_room:
-            if lease is not None:
+            if lease is not None and lease.size:
                 lease.force(0)
         if is_traffic:
             self.record.status = self.reply.status

@@ -1,7 +1,6 @@
 """HTTP framing for one response. aiohttp parses requests; responses are written straight to the transport."""
 
 from http import HTTPStatus
-from typing import cast
 
 from aiohttp import web
 
@@ -11,37 +10,17 @@ from proxy.wire.headers import JSON, Headers
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status.value, status.phrase.encode()) for status in HTTPStatus}
 
 
-class _Written:
-    """What aiohttp is given for a response that has already gone out."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        self.keep_alive = keep_alive
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        pass
-
-    async def write_eof(self) -> None:
-        pass
-
-
-_WRITTEN = {keep_alive: cast(web.StreamResponse, _Written(keep_alive)) for keep_alive in (False, True)}
-
-
 class Reply:
     __slots__ = ("_is_head", "_pending", "connection", "is_chunked", "keep_alive", "status", "wrote")
 
-    def __init__(self, request: web.BaseRequest, connection: ClientConnection) -> None:
+    def __init__(self, request: web.BaseRequest, connection: ClientConnection, *, may_keep: bool) -> None:
         self.connection = connection
         self.is_chunked = request.version >= (1, 1)
-        self.keep_alive = request.keep_alive and self.is_chunked
+        self.keep_alive = request.keep_alive and self.is_chunked and may_keep
         self.status = 0
         self.wrote = False  # cleared by whoever watches for silence
         self._is_head = request.method == "HEAD"
         self._pending: list[bytes] = []
-
-    @property
-    def written(self) -> web.StreamResponse:
-        return _WRITTEN[self.keep_alive]
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
         """The head waits for `flush`, so that it can share a packet with the first of the body."""

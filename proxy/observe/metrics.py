@@ -27,6 +27,7 @@ OTHER = "other"
 _MOST_MODELS = 100
 # Some upstreams echo any name. Those that neither the config nor the price table knows get only part of the room.
 _MOST_UNLISTED, _MOST_UNLISTED_EACH = 60, 20
+_FOLDER = "metrics"  # the library takes every .db file there for one of its own
 _FILE_BYTES = 256 * 1024  # more than a worker's files need at the start
 _CONFIGURED, _KEYS = ("<provider>",), ("<key>",)  # these stand for the names in the config
 _BY_CAUSE: dict[str, Iterable[str]] = {"cause": causes.CAUSES, "by": causes.CULPRITS}
@@ -68,6 +69,7 @@ class Metrics:
     def __init__(self, shared: Path | None = None, worker: int = 0) -> None:
         """Workers keep their values in files under `shared`. A restarted one carries on from its predecessor's."""
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        shared = shared and shared / _FOLDER
         self._shared = shared if shared is not None and _has_room(shared) else None
         self.is_partial = shared is not None and self._shared is None  # it shows this worker alone
         if self._shared is None:
@@ -189,7 +191,8 @@ class Metrics:
 def _has_room(folder: Path) -> bool:
     """The files are mapped into memory, where a full disk would end the process."""
     try:
-        folder.mkdir(0o700, exist_ok=True)
+        for path in folder.parent, folder:
+            path.mkdir(0o700, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(_FILE_BYTES))
     except OSError:
@@ -213,4 +216,4 @@ def _observe_all(histogram: Histogram, samples: list[float]) -> None:
 def forget_worker(shared: Path, worker: int) -> None:
     """Take a dead worker out of the gauges. Its counters stay."""
     with contextlib.suppress(OSError):
-        multiprocess.mark_process_dead(worker, str(shared))  # type: ignore[no-untyped-call]
+        multiprocess.mark_process_dead(worker, str(shared / _FOLDER))  # type: ignore[no-untyped-call]

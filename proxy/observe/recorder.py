@@ -29,7 +29,7 @@ from proxy.wire.splice import encode
 if TYPE_CHECKING:
     from proxy.observe.spans import Spans
 
-_LARGEST_BATCH = 64
+_LARGEST_BATCH = 128
 _MOST_UNPRICED = 100
 _BUSY = (429, 529)  # these come in floods, and quote nothing
 
@@ -73,7 +73,7 @@ class Recorder:
         self.ledger.hooks.append(Threads())
         self._is_shared = config.server.workers > 1 or self.ledger.store.is_postgres
         # A scrape can flush only its own worker's batch, so with several the batches are shorter.
-        self._batch_seconds = 0.02 if config.server.workers > 1 else 0.2
+        self._batch_seconds = 0.02 if config.server.workers > 1 else 0.4
         self._captures = Captures(config, log)
         self._spans: Spans | None = None
         self._waiting: list[Record] = []

@@ -22,16 +22,13 @@ class Draft:
     )  # fmt: skip
 
     def __init__(self, outline: Outline, betas: tuple[str, ...] = ()) -> None:
-        self.outline = outline
-        self.envelope = outline.envelope
-        self.betas = betas
+        envelope, messages = outline.envelope, outline.messages
+        self.outline, self.envelope, self.betas = outline, envelope, betas
         self.is_translated = False
-        self.resumes = outline.envelope.resumes  # then the last message must stay as it was returned
-        self.system = outline.envelope.system
+        self.resumes = envelope.resumes  # then the last message must stay as it was returned
         self._changes: dict[str, bytes | None] = {}
-        self.tools = outline.envelope.tools
-        self._survey_preamble()
-        self.set_messages(outline.messages)
+        self.system, self.tools, self.preamble_traits = envelope.system, envelope.tools, envelope.traits
+        self.messages, self.traits = messages, messages[-1].traits_so_far if messages else 0
 
     def copy(self) -> "Draft":
         twin = Draft.__new__(Draft)
@@ -106,7 +103,7 @@ class Draft:
             self.system = read_system(value or b"")
         else:
             return
-        self._survey_preamble()
+        self.preamble_traits = m.traits_of(self.tools, self.system)
 
     def open_tools(self) -> list[tuple[Tool, bytes]]:
         return list(zip(self.tools, items(self.member("tools")), strict=True)) if self.tools else []
@@ -120,7 +117,7 @@ class Draft:
     def reuse_tools(self, raw: bytes, tools: tuple[Tool, ...]) -> None:
         """Take the `tools` member, and its facts, from an earlier draft."""
         self._changes, self.tools = {**self._changes, "tools": raw}, tools
-        self._survey_preamble()
+        self.preamble_traits = m.traits_of(self.tools, self.system)
 
     def declared_tools(self) -> list[Tool]:
         """`tools` and the inline definitions."""
@@ -156,14 +153,6 @@ class Draft:
                 pieces.append(message.raw)
                 start = end = max(message.end, 0)
         return [*pieces, view[start:end], view[original[-1].end if original else array.start + 1 : array.end]]
-
-    def _survey_preamble(self) -> None:
-        traits = 0
-        for tool in self.tools:
-            traits |= tool.traits
-        for block in self.system:
-            traits |= block.traits
-        self.preamble_traits = traits
 
 
 def new_block(value: dict[str, Any]) -> Block:

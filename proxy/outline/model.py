@@ -4,6 +4,7 @@ Traits are bits, set while a message is read and gathered upwards, so that a rul
 one `&`. They are plain ints because `enum.IntFlag` operators run in Python.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -100,9 +101,13 @@ class Message(Struct, gc=False):
     start: int = -1
     end: int = -1
     raw: bytes | None = None  # only if it differs from the client's bytes
+    # Of the client's messages up to and including this one, so that a later turn need not go through them again.
+    traits_so_far: int = 0
+    blocks_so_far: int = 0
     # Filled in on first use, and so kept for the conversation's later turns.
     digest: Any = None  # for the cache diagnosis
     memo: Any = None  # its translation
+    conversation: bytes = b""  # of a first message: the name that it gives its conversation
 
     @property
     def is_setting(self) -> bool:
@@ -128,6 +133,8 @@ class Envelope(Struct):
     has_mcp_servers: bool
     user_id: str
     fallback_models: tuple[str | None, ...]  # `None` for one that the request leaves to the API
+    max_tokens: int | None
+    traits: int  # of `tools` and `system`
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
     digest: Any = None  # as on a message
@@ -141,6 +148,11 @@ class Outline(Struct):
     members: dict[str, Member]
     most_blocks: int  # no fewer than it has
 
+    @property
+    def size(self) -> int:
+        """Its messages and their blocks."""
+        return len(self.messages) + self.messages[-1].blocks_so_far if self.messages else 0
+
     def member(self, key: str) -> bytes:
         found = self.members.get(key)
         return self.body[found.start : found.end] if found else b""
@@ -148,3 +160,11 @@ class Outline(Struct):
 
 Place = tuple[int, int]
 """A block's position: the index of its message, and its index there."""
+
+
+def traits_of(*groups: Iterable[Tool | Block]) -> int:
+    traits = 0
+    for group in groups:
+        for item in group:
+            traits |= item.traits
+    return traits

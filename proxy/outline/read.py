@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from proxy.errors import ApiError
 from proxy.outline.blocks import Marker, read_message, read_system, read_tools, ttl_of
 from proxy.outline.counts import MOST_BLOCKS, SMALLEST_BLOCK, check_counts, check_message_count
-from proxy.outline.model import Envelope, Message, Outline
+from proxy.outline.model import UNPAIRED, Envelope, Message, Outline, traits_of
 from proxy.wire import nesting
 from proxy.wire.splice import Member, decode_items, item_spans, scan_members, value_end
 from proxy.wire.text import check_utf8, replace_lone_surrogates
@@ -17,6 +17,7 @@ from proxy.wire.text import check_utf8, replace_lone_surrogates
 _ARRAY_START = re.compile(rb"\[")
 _ARRAY_END = re.compile(rb"\s*+\]")
 _NULL = Raw(b"null")
+_MOST_DIGITS = 10
 _COMMA = re.compile(rb"\s*+,")
 
 
@@ -40,6 +41,7 @@ class _WireRequest(Struct, gc=False):
     model: str
     messages: list[Raw]
     stream: bool | None = None
+    max_tokens: Raw = Raw()
     system: Raw = Raw()
     tools: Raw = Raw()
     cache_control: Marker | None = None
@@ -123,18 +125,23 @@ def _read_whole(body: bytes) -> Outline:
         close = _ARRAY_END.match(body, spans[-1][1])
         return close.end() if close else value_end(body, start)
 
-    members: dict[str, Member] = {}
-    for member in scan_members(body, find_end):
+    found = scan_members(body, find_end)
+    members = {member.key: member for member in found}
+    if len(members) < len(found):
         # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
-        if members.setdefault(member.key, member) is not member:
-            raise MisfitError(f"the key `{member.key[:50]}` appears twice")
-        if nesting.NEEDS_CHECK and member.end - member.start > nesting.ALWAYS_SHALLOW and member.key != "messages":
+        repeated = next(member.key for member in found if members[member.key] is not member)
+        raise MisfitError(f"the key `{repeated[:50]}` appears twice")
+    for member in found if nesting.NEEDS_CHECK else ():
+        if member.end - member.start > nesting.ALWAYS_SHALLOW and member.key != "messages":
             nesting.check_nesting(body[member.start : member.end], 1)
     return Outline(body, _read_envelope(wire), messages, members, most_blocks)
 
 
 def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list[Message]) -> None:
-    lead = messages[-1].end if messages else spans[0][0]
+    last = messages[-1] if messages else None
+    lead, traits, blocks, waiting = (
+        (last.end, last.traits_so_far, last.blocks_so_far, last.calls) if last else (spans[0][0], 0, 0, ())
+    )
     for raw, (start, end) in zip(raws, spans, strict=True):
         try:
             message = read_message(raw)
@@ -142,17 +149,22 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
             raise MisfitError(f"messages.{len(messages)}: {error}") from None
         message.origin, message.lead, message.start = len(messages), lead, start
         message.end = lead = end
+        message.traits_so_far = traits = traits | message.traits | (0 if message.answers == waiting else UNPAIRED)
+        message.blocks_so_far = blocks = blocks + len(message.blocks)
+        waiting = message.calls
         messages.append(message)
 
 
 def _read_envelope(wire: _WireRequest) -> Envelope:
     forced = wire.tool_choice and wire.tool_choice.name
     user_id = wire.metadata and wire.metadata.user_id
+    tools, system = read_tools(wire.tools) if wire.tools else (), read_system(wire.system) if wire.system else ()
+    limit = bytes(wire.max_tokens) if len(wire.max_tokens) < _MOST_DIGITS else b""
     return Envelope(
         model=wire.model,
         stream=bool(wire.stream),
-        tools=read_tools(wire.tools) if wire.tools else (),
-        system=read_system(wire.system) if wire.system else (),
+        tools=tools,
+        system=system,
         ttl=ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
         is_side_call=_is_side_call(wire),
@@ -164,6 +176,8 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         has_mcp_servers=bool(wire.mcp_servers),
         user_id=user_id if isinstance(user_id, str) else "",
         fallback_models=_fallback_models(wire.fallbacks) if wire.fallbacks else (),
+        max_tokens=int(limit) if limit.isdigit() else None,
+        traits=traits_of(tools, system),
     )
 
 

@@ -1,6 +1,7 @@
 """Builds what one target is sent, from the client's original bytes. `_STAGES` alone states the order of the edits."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec import Struct, field
 
@@ -41,7 +42,7 @@ class Ask(Struct):
 
 class Plan(Struct):
     draft: Draft
-    request: Outbound = field(default_factory=lambda: Outbound("", []))  # filled in last
+    request: Outbound = field(default_factory=partial(Outbound, "", []))  # filled in last
     ruling: Ruling | None = None
     watch: Watch = UNCHECKED
     reasons: list[str] = []  # what was changed
@@ -76,17 +77,18 @@ def _tool_search_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     if mode == "expand" or bridge.TOOL_SEARCH in job.lessons:
         return (tool_search.EXPANDED,) if tool_search.expand(draft) else ()
     ask = job.ask
+    if mode != "inject" or not settings.tool_search or len(draft.tools) < settings.tool_search_threshold:
+        return ()
     is_declined = not ask.may_inject or ask.counts_tokens or healing.INJECTION in job.lessons
     is_declined = is_declined or tool_search.mishandles_search(ask.user_agent)
-    plan.injected = (
-        mode == "inject" and settings.tool_search and not is_declined and tool_search.inject(draft, settings)
-    )
+    plan.injected = not is_declined and tool_search.inject(draft, settings)
     return (tool_search.INJECTED,) if plan.injected else ()
 
 
 def _past_refusals(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
-    causes = healing.apply_lessons(draft, job.lessons, job.target.provider.heals) if job.lessons else ()
-    return [f"healed-{cause}" for cause in causes]
+    if not job.lessons:
+        return ()
+    return [f"healed-{cause}" for cause in healing.apply_lessons(draft, job.lessons, job.target.provider.heals)]
 
 
 def _adaptation(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:

@@ -8,7 +8,7 @@ from proxy.http.client import ClientStream
 from proxy.http.exchange import Exchange
 from proxy.observe.record import Attempt, milliseconds
 from proxy.providers.base import CredentialError, Outbound, Provider
-from proxy.relay.results import Broken, Failure, Refused, Result
+from proxy.relay.results import Failure, Refused, Result
 from proxy.upstream.connection import Connection, UpstreamError
 from proxy.wire.headers import Headers
 from proxy.wire.splice import Buffer
@@ -113,7 +113,7 @@ async def send(
 def conclude(exchange: Exchange, result: Result) -> None:
     """End the client's response with the result that counts, and record what it was."""
     client, record = exchange.client, exchange.record
-    if isinstance(result, Refused | Broken):
+    if isinstance(result, Failure):
         record.provider = result.provider
         if isinstance(result, Refused):
             record.outcome, record.upstream_error = "ok" if result.status < 400 else "upstream-error", result.body

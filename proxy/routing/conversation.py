@@ -2,17 +2,12 @@
 
 import hashlib
 
-from proxy.outline.draft import Draft
 from proxy.outline.model import Outline
-from proxy.wire.splice import edit_object, field
+from proxy.wire.splice import edit_object, field, items
 
 
 def digest(*parts: bytes) -> bytes:
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(b"%d:" % len(part))
-        state.update(part)
-    return state.digest()[:16]
+    return hashlib.sha256(b"".join([b"%d:%b" % (len(part), part) for part in parts])).digest()[:16]
 
 
 def conversation_id(outline: Outline, session: bytes, agent: bytes) -> bytes:
@@ -20,9 +15,14 @@ def conversation_id(outline: Outline, session: bytes, agent: bytes) -> bytes:
         return digest(session, agent)
     if outline.envelope.user_id or not outline.messages:
         return digest(outline.envelope.user_id.encode())
-    # A first message is a marked block while it is also the last, and may be a plain string afterwards.
-    blocks = Draft(outline).open(outline.messages[0])
-    return digest(*(field(block.raw, "text") or edit_object(block.raw, cache_control=None) for block in blocks))
+    first = outline.messages[0]
+    if not first.conversation:
+        # It is a marked block while it is also the last message, and may be a plain string afterwards.
+        content = field(outline.body[first.start : first.end], "content")
+        blocks = items(content) if content.startswith(b"[") else ()
+        texts = [field(block, "text") or edit_object(block, cache_control=None) for block in blocks]
+        first.conversation = digest(*texts or [content] * len(first.blocks))
+    return first.conversation
 
 
 def preamble_digest(outline: Outline) -> bytes:

@@ -13,6 +13,7 @@ from proxy.providers.base import Provider
 from proxy.providers.formats import FORMATS
 
 Lane = Literal["native", "translated"]
+_MOST_KEPT_ROUTES, _LONGEST_KEPT_NAME = 1000, 200
 
 
 class Target(Struct, frozen=True, gc=False):
@@ -69,6 +70,7 @@ class RoutingTable:
         self.server = config.server
         self.largest_body = min(config.server.max_body_mb, config.server.max_inflight_mb) * MB
         self.largest_event = config.server.max_event_mb * MB
+        self.largest_answer = max(self.largest_body, self.largest_event)  # of one that is collected or kept
         self.providers = {
             name: FORMATS[settings.format](name, settings, is_default=name == config.default_provider)
             for name, settings in config.providers.items()
@@ -82,9 +84,18 @@ class RoutingTable:
         self.scopes = {bytes.fromhex(key.digest): Scope(name, key) for name, key in config.keys.items()}
         self.needs_key = bool(config.keys) or config.server.require_key
         self.is_local_only = holds_unguarded_keys(config)
+        self._routes: dict[str, Route] = {}
         self.advisor = self.resolve(config.advisor.model or "") if config.advisor.mode != "off" else None
 
     def resolve(self, model: str) -> Route:
+        route = self._routes.get(model)
+        if route is None:
+            route = self._resolve(model)
+            if len(self._routes) < _MOST_KEPT_ROUTES and len(model) < _LONGEST_KEPT_NAME:
+                self._routes[model] = route
+        return route
+
+    def _resolve(self, model: str) -> Route:
         if combo := self.combos.get(model):
             return combo
         if self.without_prefix(model) != model:

@@ -12,11 +12,16 @@ from proxy.stream.usage import DELTA_FRAMING, Spend, total_usage
 from proxy.wire.sse import EventBuffer, encode_event, event_name, next_event
 from proxy.wire.text import read_object
 
-# A run of events that change nothing while the open block is plain: its deltas, its usual stop, and pings.
-_QUIET_RUN = re.compile(
-    rb"(?:event: ?(?:(?:content_block_delta|ping)\ndata:.*+"
-    rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\n)++'
+# At each event, what needs no decoding while the open block is plain: a run of its deltas, its usual stop and pings;
+# or the start of a text block. Else the data of one event that is laid out as usual.
+_NEXT = re.compile(
+    rb"((?:event: ?(?:(?:content_block_delta|ping)\ndata:.*+"
+    rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\n)++)'
+    rb'|event: content_block_start\ndata: \{"type":"content_block_start","index":(\d{1,9}),'
+    rb'"content_block":\{"type":"text","text":""\} *+\} *+\n\n'
+    rb"|event:.*+\ndata: ?(.*+)\n\n"
 )
+_QUIET_RUN, _TEXT_START, _USUAL_EVENT = 1, 2, 3
 
 
 class Joiner:
@@ -76,18 +81,22 @@ class Joiner:
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
         blocks, out = self.blocks, []
-        start, size = 0, len(events)
-        is_usual = b"\r" not in events
+        start, size, is_usual = 0, len(events), b"\r" not in events
         while start < size and self.error is None:
-            if is_usual and blocks.is_plain and not self.is_held and (quiet := _QUIET_RUN.match(events, start)):
-                out.append(run := quiet[0])
-                if deltas := run.count(b"_block_delta\n"):
-                    self.spend.output_characters += len(run) - deltas * DELTA_FRAMING
-                start = quiet.end()
-                if start == size:
-                    break
-            raw, data = next_event(events, start)
-            out.append(self._on_event(raw, data))
+            found = _NEXT.match(events, start) if is_usual and blocks.is_plain and not self.is_held else None
+            kind = found and found.lastindex
+            if found is None or self.is_ended:
+                raw, data = next_event(events, start)
+                out.append(self._on_event(raw, data))
+            elif kind == _USUAL_EVENT:
+                out.append(self._on_event(raw := found[0], found[kind]))
+            elif kind == _QUIET_RUN:
+                out.append(raw := found[0])
+                if deltas := raw.count(b"_block_delta\n"):
+                    self.spend.output_characters += len(raw) - deltas * DELTA_FRAMING
+            else:
+                self.has_content = self.spend.has_output = True
+                out.append(blocks.start_text(int(found[_TEXT_START]), raw := found[0]))
             start += len(raw)
         return b"".join(out)
 
@@ -166,6 +175,8 @@ class Joiner:
         return closing + raw
 
     def _end_blocks(self) -> bytes:
+        if not self.blocks.is_open_ended:
+            return b""
         resumption = as_object(as_object(self.spend.ending.get("stop_details")).get("resumption"))
         return self.blocks.end(goes_on=self.stop_reason in ("pause_turn", "tool_use") or "token" in resumption)
 

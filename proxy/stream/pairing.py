@@ -8,6 +8,7 @@ from proxy.wire.sse import EventTooLargeError, encode_event
 
 EXCHANGE_OUTCOMES = ("advised", "error", "withheld", "closed", "proxy-advised", "proxy-error")
 _DROPPED, _HELD, _DEFERRED = -1, -2, -3
+_NO_TEXT = {"type": "text", "text": ""}
 
 
 class Watch(Struct, frozen=True, gc=False):
@@ -68,6 +69,13 @@ class Pairing:
             return self._divert(event, _DEFERRED)
         return self._open(event, raw)
 
+    def start_text(self, index: int, raw: bytes) -> bytes:
+        """`start`, for an empty text block that has not been decoded."""
+        if self.is_changed or self._held:
+            return self.start({"type": "content_block_start", "index": index, "content_block": _NO_TEXT}, raw)
+        self._routes[index], self._next_index = index, index + 1
+        return raw
+
     def inside(self, event: Json, raw: bytes) -> bytes:
         """A delta or a stop."""
         index = _index(event)
@@ -89,6 +97,10 @@ class Pairing:
             if len(self._held) > 64:  # an empty input does not take this many
                 self._drop_held()
         return b""
+
+    @property
+    def is_open_ended(self) -> bool:
+        return bool(self._held or self._unanswered)
 
     def end(self, *, goes_on: bool) -> bytes:
         """`goes_on`: a later request can still bring the results of calls that are unanswered."""

@@ -36,6 +36,9 @@ async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str
         spend.model = decoder.model or spend.model
         if decoder.usage and not spend.is_final:
             spend.usage.update(decoder.usage)
-        is_turned_away = isinstance(result, Refused) or (isinstance(result, Broken) and result.cause == "connect")
-        if any(spend.usage.values()) or spend.has_output or not (is_turned_away or leg.connection is None):
+        if spend.has_output or any(spend.usage.values()) or not (leg.connection is None or _was_turned_away(result)):
             record.spends.append(spend)
+
+
+def _was_turned_away(result: Result | None) -> bool:
+    return isinstance(result, Refused) or (isinstance(result, Broken) and result.cause == "connect")

@@ -26,8 +26,7 @@ async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
     else:
         outline, lone_surrogates = await _large_outline(exchange, body)
     envelope = outline.envelope
-    record.model, record.streams = envelope.model, envelope.stream
-    record.max_tokens = int(limit) if (limit := outline.member("max_tokens")).isdigit() and len(limit) < 10 else None
+    record.model, record.streams, record.max_tokens = envelope.model, envelope.stream, envelope.max_tokens
     route = exchange.table.resolve(envelope.model)
     record.lane = route.lane
     ask = Ask(body, outline, lone_surrogates, caller.betas, exchange.scope, route.lane, record.path == COUNT_TOKENS)

@@ -52,7 +52,10 @@ class Retention:
         return self._kept.resize(self._size + answer_size)
 
     def let_go(self) -> None:
+        if self._ask is None:
+            return
         self._ask = self.plan = None
         self.need = Need.NOTHING
-        self._kept.force(0)
-        self._in_flight.force(0)
+        for lease in self._kept, self._in_flight:
+            if lease.size:
+                lease.force(0)

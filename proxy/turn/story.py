@@ -28,8 +28,9 @@ async def tell(turn: Turn) -> Result:
             return result
     else:
         return turn.most_useful_failure()
-    later = Continuation(turn, visit, _consult)
-    while isinstance(result, Paused | WantsAdvice):
+    later = None
+    while isinstance(result, (Paused, WantsAdvice)):
+        later = later or Continuation(turn, visit, _consult)
         result = await (later.resume() if isinstance(result, Paused) else later.advise())
     return result
 

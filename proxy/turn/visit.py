@@ -11,6 +11,7 @@ from proxy.http.client import ClientStream, State
 from proxy.http.exchange import Exchange
 from proxy.misses.turn import fingerprint
 from proxy.policy.plan import Plan, plan_attempt
+from proxy.providers.base import Outbound
 from proxy.relay.leg import Leg
 from proxy.relay.results import COMPLETED, Broken, Refused, Result
 from proxy.repairs import healing
@@ -31,9 +32,9 @@ _Value = TypeVar("_Value")
 
 class Visit:
     __slots__ = (
-        "_client", "_exchange", "_fingerprint", "_heals", "_holds", "_is_accepted", "_is_own", "_lesson_key",
-        "_lessons", "_recall", "_refusals", "_retention", "_wants_pause", "allowance", "joiner", "leg", "summary",
-        "target",
+        "_client", "_exchange", "_fingerprint", "_heals", "_holds", "_is_accepted", "_is_large", "_is_own",
+        "_lesson_key", "_lessons", "_recall", "_refusals", "_retention", "_wants_pause", "allowance",
+        "joiner", "leg", "summary", "target",
     )  # fmt: skip
 
     def __init__(
@@ -49,7 +50,9 @@ class Visit:
         """`holds`: there is something to do about an early error. `is_own`: it runs on the caller's credential."""
         self._exchange, self._client, self._retention, self._recall = exchange, client, retention, recall
         self.target, self._holds, self._is_own = target, holds, is_own
-        self._lessons = recall.lessons(target, retention.ask.outline)
+        outline = retention.ask.outline
+        self._is_large = len(outline.body) > _LARGE_BODY or outline.size > _MANY_BLOCKS
+        self._lessons = recall.lessons(target, outline)
         self._lesson_key = ""
         self._heals: list[str] = []
         self._refusals: list[Refused] = []
@@ -61,9 +64,9 @@ class Visit:
     async def send(self, so_far: Json | None = None) -> Result:
         """The first leg, or with the message so far a later one."""
         exchange, record = self._exchange, self._exchange.record
-        await self._plan(so_far)
-        assert self._retention.plan is not None
-        request, ask = self._retention.plan.request, self._retention.ask
+        ask = self._retention.ask
+        plan = await self.work(partial(self._make_plan, so_far)) if self._is_large else self._make_plan(so_far)
+        request = self._adopt(plan, is_first=so_far is None)
         if request.answer is not None:
             self._client.send(200, JSON, request.answer)
             return COMPLETED
@@ -76,7 +79,7 @@ class Visit:
             holds=self._holds or so_far is not None,
             streams=ask.outline.envelope.stream,
         )
-        del ask  # this frame lasts as long as the stream
+        del ask, plan  # this frame lasts as long as the stream
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
         purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
@@ -144,15 +147,13 @@ class Visit:
             if self._wants_pause and not joiner.may_pause and joiner.stop_reason == "pause_turn":
                 record.count("pauses", "relayed-budget")
 
-    async def _plan(self, so_far: Json | None) -> None:
-        exchange, client = self._exchange, self._client
-        plan = self._retention.plan = await self.work(partial(self._make_plan, so_far))
-        for stage, error in plan.faults.items():
-            exchange.runtime.recorder.fault(stage, error)
-        plan.faults.clear()
+    def _adopt(self, plan: Plan, *, is_first: bool) -> Outbound:
+        exchange, client, self._retention.plan = self._exchange, self._client, plan
+        while plan.faults:
+            exchange.runtime.recorder.fault(*plan.faults.popitem())
         if plan.request.kind == "translated" and exchange.outline_key:  # its translation is kept too, and weighs
             exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
-        if so_far is None:
+        if is_first:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
             self.summary = Summary.of(plan)
             if client.reply is not None:
@@ -163,6 +164,7 @@ class Visit:
         need = Need.ADVISOR if plan.watch.intercepts else Need.PAUSE if self._wants_pause else Need.NOTHING
         has_room = self._retention.keep_for(need)
         self.joiner.begin_leg(self.target.provider.name, plan.watch, may_pause=self._wants_pause and has_room)
+        return plan.request
 
     def _make_plan(self, so_far: Json | None) -> Plan:
         ask, exchange = self._retention.ask, self._exchange
@@ -178,18 +180,15 @@ class Visit:
 
     async def work(self, job: Callable[[], _Value]) -> _Value:
         """For a job whose cost follows the size of the request."""
-        outline = self._retention.ask.outline
-        if len(outline.body) < _LARGE_BODY and sum([len(m.blocks) + 1 for m in outline.messages]) < _MANY_BLOCKS:
-            return job()
-        return await self._exchange.runtime.off_loop(self._exchange.record.owner, job)
+        return await self._exchange.runtime.off_loop(self._exchange.record.owner, job) if self._is_large else job()
 
     def _would_continue(self, plan: Plan) -> bool:
         """Whether a pause in the answer would be continued here."""
         mode = self._exchange.table.server.pause_turn
         is_unready = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
-        can_pause = self.target.provider.capabilities.runs_claude and not self._recall.counts_tokens
-        is_wanted = mode == "continue" or (mode == "auto" and bool(is_unready))
-        return is_wanted and can_pause and not plan.draft.envelope.has_thread
+        if not (mode == "continue" or (mode == "auto" and is_unready)) or self._recall.counts_tokens:
+            return False
+        return self.target.provider.capabilities.runs_claude and not plan.draft.envelope.has_thread
 
     def _is_repeat(self, refused: Refused) -> bool:
         first = self._refusals[0] if self._refusals else refused

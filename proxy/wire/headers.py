@@ -1,6 +1,6 @@
 """Which headers cross the proxy in each direction."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 Headers = list[tuple[bytes, bytes]]  # names in lower case
 
@@ -29,12 +29,27 @@ def _lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 class Caller:
-    """A client's headers, sorted out once."""
+    """A client's headers, sorted out once for as long as its connection repeats them."""
 
-    __slots__ = ("_passing", "_secret", "agent", "betas", "credentials", "named", "session")
+    __slots__ = (
+        "_forwarded",
+        "_length_at",
+        "_passing",
+        "_raw",
+        "_secret",
+        "agent",
+        "betas",
+        "credential_lines",
+        "credentials",
+        "named",
+        "session",
+    )
 
-    def __init__(self, raw_headers: Collection[tuple[bytes, bytes]]) -> None:
-        named = self.named = {name.lower(): value for name, value in raw_headers}
+    def __init__(self, raw_headers: Sequence[tuple[bytes, bytes]]) -> None:
+        names = [name.lower() for name, _ in raw_headers]
+        named = self.named = {name: header[1] for name, header in zip(names, raw_headers, strict=True)}
+        self._raw, self._forwarded = raw_headers, b""
+        self._length_at = names.index(b"content-length") if b"content-length" in named else None
         if len(named) < len(raw_headers):
             for listed in b"anthropic-beta", b"connection":
                 named[listed] = b",".join(value for name, value in raw_headers if name.lower() == listed)
@@ -44,12 +59,18 @@ class Caller:
         connection = named.get(b"connection", b"")
         hop = () if connection in _USUAL_CONNECTIONS else _named_by(connection)
         dropped = _NOT_FORWARDED.union(hop) if hop else _NOT_FORWARDED
-        self._passing = [header for header in raw_headers if header[0].lower() not in dropped]
-        self._keep_secret([h for h in raw_headers if h[0].lower() in _CREDENTIALS and h[0].lower() not in hop])
+        self._passing = [header for name, header in zip(names, raw_headers, strict=True) if name not in dropped]
+        self._keep_secret(
+            [raw_headers[at] for at, name in enumerate(names) if name in _CREDENTIALS and name not in hop]
+        )
 
-    @property
-    def credential_lines(self) -> bytes:
-        return _lines(self._secret)
+    def stands_for(self, raw_headers: Sequence[tuple[bytes, bytes]]) -> bool:
+        """Whether these are the same headers but for the body's length, which it then takes on."""
+        at, mine = self._length_at, self._raw
+        if at is None or len(raw_headers) != len(mine) or raw_headers[at][0] != mine[at][0]:
+            return False
+        self.named[b"content-length"] = raw_headers[at][1]
+        return raw_headers[:at] == mine[:at] and raw_headers[at + 1 :] == mine[at + 1 :]
 
     def withhold(self, key: bytes) -> None:
         """Keep one of the proxy's own keys from going upstream, in whichever header it came."""
@@ -62,12 +83,13 @@ class Caller:
     def forwarded(self, betas: tuple[str, ...], replaced: Collection[bytes] = ()) -> bytes:
         """Header lines without a credential. `replaced` names those that the provider sets itself."""
         if betas == self.betas and not replaced:
-            return _lines(self._passing)
+            self._forwarded = self._forwarded or _lines(self._passing)
+            return self._forwarded
         headers = [h for h in self._passing if h[0].lower() not in replaced and h[0].lower() != b"anthropic-beta"]
         return _lines([*headers, (b"anthropic-beta", ",".join(betas).encode("latin-1"))] if betas else headers)
 
     def _keep_secret(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self._secret = headers
+        self._secret, self.credential_lines = headers, _lines(headers)
         self.credentials: list[bytes] = []
         for name, value in headers:
             if name.lower() == b"x-api-key" and value:
