@@ -48,7 +48,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     )
     advisor = config.advisor
     if advisor.mode != "off":
-        _section("The proxy's Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
+        _section("Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
 
 
 def _describe(provider: Provider) -> str:

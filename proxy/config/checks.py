@@ -4,8 +4,8 @@ import re
 from fnmatch import fnmatchcase
 
 from proxy.config.problems import ConfigError, nearest
-from proxy.config.schema import Combo, Config, Key, Provider, Server
-from proxy.config.urls import is_loopback, parse_url
+from proxy.config.schema import POSTGRES_SCHEMES, Combo, Config, Key, Provider, Server
+from proxy.config.urls import is_loopback, looks_like_url, parse_url
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _BATCHES = "/v1/messages/batches"
@@ -66,7 +66,7 @@ def _check_server(server: Server) -> None:
         raise ConfigError("server.state: must be a redis://, rediss:// or unix:// URL.")
     if server.metrics_port and server.metrics_port == server.port:
         raise ConfigError("server.metrics_port: must differ from server.port. Leave it out to use one port.")
-    if server.ledger and "://" in server.ledger and not server.ledger.startswith(("postgresql://", "postgres://")):
+    if server.ledger and looks_like_url(server.ledger) and not server.ledger.startswith(POSTGRES_SCHEMES):
         raise ConfigError('server.ledger: must be a file, such as "seamline.db", or a postgresql:// URL.')
     if (server.tls_cert is None) != (server.tls_key is None):
         raise ConfigError(f"server.{'tls_key' if server.tls_cert else 'tls_cert'}: missing. TLS needs both files.")

@@ -16,7 +16,7 @@ from proxy.config.checks import check_config
 from proxy.config.clouds import complete_provider
 from proxy.config.problems import ConfigError, check_shape, check_value, nearest
 from proxy.config.schema import ANTHROPIC_URL, Config, Provider, Server
-from proxy.config.urls import parse_url
+from proxy.config.urls import looks_like_url, parse_url
 from proxy.wire.text import decode_file
 
 BUILT_IN_PROVIDER = "anthropic"
@@ -106,7 +106,7 @@ def _with_files(config: Config, folder: Path) -> Config:
     """Paths in the file start from its own folder. Keys that are kept in files are read."""
 
     def beside(name: str) -> str:
-        return name if "://" in name else str(folder.absolute() / os.path.expanduser(name))
+        return name if looks_like_url(name) else str(folder.absolute() / os.path.expanduser(name))
 
     providers = dict(config.providers)
     for name, provider in config.providers.items():

@@ -33,13 +33,21 @@ def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
     fields = {field.name: field for field in shape.fields}
     for name, item in value.items():
         if name not in fields:
-            raise ConfigError(f"{prefix}{name}: unknown key. {nearest(name, fields)}")
+            raise ConfigError(f"{prefix}{name}: unknown key. {_instead_of(path, name, item, fields)}")
         check_shape(item, fields[name].type, prefix + name)
         if not isinstance(fields[name].type, inspect.StructType | inspect.DictType):
             check_value(item, shape.cls, name, prefix + name)
     for name, field in fields.items():
         if field.required and name not in value:
             raise ConfigError(f"{prefix}{name}: missing. Add it, as {_describe(field.type)}.")
+
+
+def _instead_of(path: str, name: str, value: Any, known: Collection[str]) -> str:
+    """TOML reads [prices.gpt-4.1] as a table "1" inside "gpt-4"."""
+    group, _, start = path.partition(".")
+    if start and isinstance(value, dict) and not difflib.get_close_matches(name, known):
+        return f'A name with a dot needs quotes: [{group}."{start}.{name}"].'
+    return nearest(name, known)
 
 
 def _table_in(shape: inspect.Type) -> inspect.Type | None:

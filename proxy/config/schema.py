@@ -10,6 +10,7 @@ from proxy.config.capabilities import Overrides
 
 MB = 1024 * 1024
 ANTHROPIC_URL = "https://api.anthropic.com"
+POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 CLOUD_AUTHS = ("aws", "google", "azure")
 
 Count = Annotated[int, Meta(ge=1)]

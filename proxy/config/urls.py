@@ -1,6 +1,7 @@
 """Provider URLs, as values."""
 
 import ipaddress
+import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -53,6 +54,11 @@ def parse_url(url: str) -> BaseUrl:
     origin = Origin(parts.scheme == "https", parts.hostname, port or _DEFAULT_PORTS[parts.scheme])
     userinfo = unquote(parts.netloc.rpartition("@")[0]) if "@" in parts.netloc else None
     return BaseUrl(origin, parts.path.rstrip("/"), parts.query, userinfo)
+
+
+def looks_like_url(text: str) -> bool:
+    """Also a mistyped one, or SQLite's `:memory:`, which must not become a file's name."""
+    return "://" in text or re.match(r"[a-z+]*:", text) is not None
 
 
 def is_loopback(host: str) -> bool:

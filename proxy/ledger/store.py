@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.config.problems import ConfigError
-from proxy.config.schema import MB
+from proxy.config.schema import MB, POSTGRES_SCHEMES
 from proxy.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 from proxy.ledger.schema import VERSION, migrate, version_of
 from proxy.ledger.sqlite import Sqlite
 
-_POSTGRES = ("postgresql://", "postgres://")
 _PRIVATE_BYTES = 64 * MB
 
 
@@ -33,7 +32,7 @@ class Store:
 
     @property
     def is_postgres(self) -> bool:
-        return self.location.startswith(_POSTGRES)
+        return self.location.startswith(POSTGRES_SCHEMES)
 
     def open(self) -> Database:
         with ExitStack() as on_failure:

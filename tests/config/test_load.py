@@ -41,6 +41,10 @@ def load(tmp_path, text, environ=None, **options):
         ('[keys.k]\nkey = "top-secret"', "providers.anthropic.api_key: missing"),
         ('[advisor]\nmode = "always"', "advisor.model: missing"),
         ('[server]\nstate = "localhost"', "server.state: must be a redis://"),
+        ('[server]\nledger = "postgresql:/me:top-secret@db/x"', "server.ledger: must be a file"),
+        ('[server]\nledger = ":memory:"', "server.ledger: must be a file"),
+        ("[prices.gpt-4.1]\ninput = 1", 'needs quotes: [prices."gpt-4.1"]'),
+        (PROVIDER + 'header = { a = "b" }', 'providers.a.header: unknown key. Did you mean "headers"?'),
     ],
 )
 def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, text, words):
