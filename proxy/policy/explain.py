@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from proxy.config.clouds import endpoint_of
 from proxy.errors import ApiError
 from proxy.outline import advisor_shape
 from proxy.outline.draft import Draft
@@ -102,8 +103,9 @@ def _refusal(plan: Plan, target: Target, judge: Judge) -> Refusal | None:
         repair(sent, first_party=True)
     sent.set_member("model", encode(target.model))
     verdict = judge(b"".join(sent.render()), sent.betas, False)
-    is_unknown_model = verdict is not None and verdict[0] == 404
-    if verdict is None or (is_unknown_model and (not is_strict or "claude" in target.model)):
+    settings = target.provider.settings
+    has_own_names = not is_strict or endpoint_of(settings) is not None or target.model in (settings.models or ())
+    if verdict is None or (verdict[0] == 404 and (has_own_names or "claude" in target.model)):
         return None
     return Refusal(*verdict, "", sent, NO_LESSONS)
 

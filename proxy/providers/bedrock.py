@@ -2,7 +2,6 @@
 
 import base64
 import re
-from collections.abc import Iterator
 
 import msgspec
 
@@ -94,7 +93,7 @@ class Bedrock(Cloud):
     key_style = "bearer"
     replaced_headers = frozenset((b"anthropic-version", b"accept"))
 
-    def adapt(self, draft: Draft, lessons: Lessons) -> Iterator[str]:
+    def adapt(self, draft: Draft, lessons: Lessons) -> list[str]:
         """A client that knows it is talking to Bedrock may have put betas in the body itself."""
         if raw := draft.member("anthropic_beta"):
             try:

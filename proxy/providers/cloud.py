@@ -1,7 +1,7 @@
 """Claude at a cloud. This serves those that speak the Messages API; Bedrock and Vertex add their envelopes to it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -108,14 +108,12 @@ class Cloud(CloudAuth, Anthropic):
     def model_id(self, model: str) -> str:
         return (self.settings.models or {}).get(model) or self._offer.model_id(model, self.settings.region or "")
 
-    def adapt(self, draft: Draft, lessons: Lessons) -> Iterator[str]:
+    def adapt(self, draft: Draft, lessons: Lessons) -> list[str]:
         offer = self._offer
         has_search = self.tool_search != "expand" and bridge.TOOL_SEARCH not in lessons
         is_renamed = offer.has_search_beta and bridge.name_tool_search(draft, is_offered=has_search)
-        if bridge.leave_out(draft, self._refused_betas, offer.refused_fields) or is_renamed:
-            yield bridge.BRIDGED
-        if lessons:
-            yield from bridge.apply_lessons(draft, lessons)
+        is_bridged = bridge.leave_out(draft, self._refused_betas, offer.refused_fields) or is_renamed
+        return [*([bridge.BRIDGED] if is_bridged else ()), *bridge.apply_lessons(draft, lessons)]
 
     def wrap(self, order: Order) -> Outbound:
         request = super().wrap(order)

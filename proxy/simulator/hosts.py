@@ -94,6 +94,7 @@ def _schemas(request: Json, account: str) -> None:
     for owner in (*functions, *filter(None, [wanted])):
         invalid = f"Invalid schema for {'response_format' if owner is wanted else 'function'} '{owner['name']}':"
         root = owner.get("parameters") or owner.get("schema") or {}
+        need(isinstance(root, dict), f"{invalid} schema must be a JSON Schema.")
         unions = root.keys() & {"oneOf", "anyOf", "allOf"}
         need(not unions, f"{invalid} schema must not have 'oneOf'/'anyOf'/'allOf' at the top level.")
         for schema in _objects(root):

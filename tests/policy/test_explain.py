@@ -63,3 +63,15 @@ def test_an_openai_style_host_is_asked_too():
     signed = thought(marks.mint_signature(marks.Reasoning("chat", call_signature="from the real host")))
     history = human("Go"), model(signed, tool_use("toolu_1")), human(tool_result("toolu_1"))
     assert report(ask(*history, model="chat/gemini-3"), table)["healthy"]
+
+
+@pytest.mark.parametrize("name", ["claude-opus-4-8", "arn:aws:bedrock:us-east-1:1:application-inference-profile/a"])
+@pytest.mark.parametrize(
+    "settings", ['format = "bedrock", region = "us-east-1"', 'format = "vertex", region = "eu", project = "demo"']
+)
+def test_a_cloud_route_is_explained(settings, name):
+    table = table_for(f'providers.cloud = {{{settings}, api_key = "made-up"}}')
+    found = report(ask(model=name), table)
+    assert found["healthy"] and not found["findings"]
+    found = report(ask(model=name, fallbacks=[{"model": "claude-opus-4-7"}]), table)
+    assert [(finding.path, finding.rule) for finding in found["findings"]] == [("fallbacks", "cloud-bridged")]
