@@ -41,7 +41,7 @@ def bill(prices: Prices, spends: Iterable[Spend]) -> Bill:
                 _charge(total, prices, spend, part, model, is_billed)
         else:
             is_billed = spend.has_output or _is_billed_without_output(spend.ending)
-            _charge(total, prices, spend, usage, spend.model or spend.target_model, is_billed)
+            _charge(total, prices, spend, usage, prices.answering(spend), is_billed)
     return total
 
 
@@ -103,6 +103,8 @@ def _passes(spend: Spend, usage: Json, parts: Sequence[Json]) -> Iterator[tuple[
             model = model or as_object(fallback.get("from")).get("model")
             answering = as_object(fallback.get("to")).get("model") or answering
             is_billed = has_output or as_object(fallback.get("trigger")).get("category") in _BILLED_REFUSALS
+        elif parts[number].get("type") == "fallback_message" and part.get("type") == "message":
+            is_billed = count(part, "output_tokens") > 0  # declined, and no block says why
         part = part | {"server_tool_use": usage.get("server_tool_use") if is_last else None}
         if part.get("type") != ADVISOR_ITERATION:
             part["cache_creation"] = part.get("cache_creation") or {"ephemeral_1h_input_tokens": hour_writes}

@@ -17,7 +17,7 @@ CAUSES = {
     ),
     "target-changed": Advice(
         "The conversation moved to another provider, which has a cache of its own.",
-        "Look at this turn's attempts, and the last turn's, for the failure that moved it.",
+        "Unless the client asked for it, this turn's attempts or the last turn's show the failure that moved it.",
     ),
     "model-changed": Advice(
         "The conversation moved to another model, which has a cache of its own.",

@@ -48,7 +48,8 @@ def diagnose(before: Turn, after: Turn, idle: float = 0.0) -> Diagnosis:
     if idle > lifetime:
         return Diagnosis("expired", "idle", f"{_duration(idle)} since the last turn, TTL {_duration(lifetime)}")
     if before.provider != after.provider:
-        return Diagnosis("target-changed", "seamline", f"{before.provider} to {after.provider}")
+        asked = "" if before.client.model == after.client.model else " (the client named another model)"
+        return Diagnosis("target-changed", "seamline", f"{before.provider} to {after.provider}{asked}")
     if before.sent.model != after.sent.model:
         by = "seamline" if before.client.model == after.client.model else "client"
         return Diagnosis("model-changed", by, f"{before.sent.model} to {after.sent.model}")

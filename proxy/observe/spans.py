@@ -23,6 +23,7 @@ from proxy.observe.record import Attempt, Record
 from proxy.stream.message import as_object
 
 _MOST_WAITING_BATCHES = 64
+_ROUNDING = 2e-5  # of an attempt's start and length, in seconds
 _VENDORS = {"anthropic": "anthropic", "bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}
 Attributes = dict[str, Any]
 
@@ -106,6 +107,7 @@ def _of_attempt(record: Record, attempt: Attempt, config: Config) -> Attributes:
         "gen_ai.request.model": clean(attempt.model, LONGEST_MODEL),
         "gen_ai.request.max_tokens": record.max_tokens if 0 <= (record.max_tokens or 0) < 2**63 else None,
         "gen_ai.request.stream": record.streams,
+        "gen_ai.response.time_to_first_chunk": _first_chunk(record, attempt),
         "gen_ai.conversation.id": clean(record.session),
         "server.address": origin and origin.host,
         "server.port": origin and origin.port,
@@ -115,6 +117,14 @@ def _of_attempt(record: Record, attempt: Attempt, config: Config) -> Attributes:
         "seamline.purpose": attempt.purpose,
         "seamline.upstream.request_id": clean(attempt.request_id),
     }
+
+
+def _first_chunk(record: Record, attempt: Attempt) -> float | None:
+    """Known for the attempt that began the client's stream."""
+    if not record.streams or record.first_byte is None or attempt.status != 200:
+        return None
+    seconds = record.first_byte - attempt.at_ms / 1000
+    return seconds if 0 <= seconds <= attempt.ms / 1000 + _ROUNDING else None
 
 
 def _of_answer(record: Record, number: int, prices: Prices) -> Attributes:

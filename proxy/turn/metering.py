@@ -1,6 +1,7 @@
 """Money is set aside before a Messages request goes upstream, and its tokens are counted however it ends."""
 
 from proxy.http.client import State
+from proxy.ledger.prices import prompt_tokens
 from proxy.providers.base import Outbound
 from proxy.relay.leg import Leg
 from proxy.relay.results import Broken, Refused, Result
@@ -8,7 +9,9 @@ from proxy.relay.send import send
 from proxy.routing.table import Target
 
 
-async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str, *, on_own_credential: bool) -> Result:
+async def send_metered(
+    leg: Leg, request: Outbound, target: Target, purpose: str, max_tokens: int | None, *, on_own_credential: bool
+) -> Result:
     exchange, record, decoder = leg.exchange, leg.exchange.record, request.decoder
     is_advisor = leg.client is not exchange.client
     purpose = "advisor" if is_advisor else purpose
@@ -21,12 +24,7 @@ async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str
     if exchange.ticket is not None and not on_own_credential:
         may_refuse = is_advisor or exchange.client.state is State.WAITING
         await exchange.ticket.reserve(
-            spend.provider,
-            target.model,
-            record.session,
-            spend.request_bytes,
-            record.max_tokens or 0,
-            may_refuse=may_refuse,
+            spend.provider, target.model, record.session, spend.request_bytes, max_tokens or 0, may_refuse=may_refuse
         )
     result = None
     try:
@@ -36,6 +34,8 @@ async def send_metered(leg: Leg, request: Outbound, target: Target, purpose: str
         spend.model = decoder.model or spend.model
         if decoder.usage and not spend.is_final:
             spend.usage.update(decoder.usage)
+        if request.kind == "translated" and not prompt_tokens(spend.usage):
+            spend.is_final = False  # the server reported none, and the closing zeros are the translator's
         if spend.has_output or any(spend.usage.values()) or not (leg.connection is None or _was_turned_away(result)):
             record.spends.append(spend)
 

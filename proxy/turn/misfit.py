@@ -31,4 +31,4 @@ async def forward_misfit(exchange: Exchange, body: bytes, problem: str) -> Resul
     )
     request = Outbound(record.path + query_of(exchange), [body], exchange.caller.betas)
     is_own = exchange.is_on_own_credential(default)
-    return await send_metered(leg, request, Target(default, record.model), "request", on_own_credential=is_own)
+    return await send_metered(leg, request, Target(default, record.model), "request", None, on_own_credential=is_own)

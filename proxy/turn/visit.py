@@ -79,12 +79,13 @@ class Visit:
             holds=self._holds or so_far is not None,
             streams=ask.outline.envelope.stream,
         )
+        max_tokens = ask.outline.envelope.max_tokens
         del ask, plan  # this frame lasts as long as the stream
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
         purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
         try:
-            return await send_metered(leg, request, self.target, purpose, on_own_credential=self._is_own)
+            return await send_metered(leg, request, self.target, purpose, max_tokens, on_own_credential=self._is_own)
         finally:
             self._is_accepted |= leg.is_committed or (leg.status == 200 and self._recall.counts_tokens)
 

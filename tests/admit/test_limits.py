@@ -18,7 +18,7 @@ from tests.support.claude import claude  # noqa: F401
 from tests.support.events import stream
 from tests.support.ledgers import location, postgres  # noqa: F401
 from tests.support.proxies import eventually, program
-from tests.support.upstream import STALL, refuses, sse, streams
+from tests.support.upstream import STALL, refuses, sse, streams, whole
 
 # Only output has a price, so that a request of `COSTLY` reserves and costs exactly $0.30.
 CONFIG = """
@@ -26,9 +26,11 @@ default_provider = "paid"
 server.ledger = "${LEDGER}"
 providers.paid = { base_url = "${UP}/paid", api_key = "paid-secret", first_party = true }
 providers.local = { base_url = "${UP}/local", api_key = "local-secret" }
+providers.chat = { base_url = "${UP}/chat", api_key = "chat-secret", format = "openai-chat" }
 combos.thrifty.targets = ["local/m", "paid/m"]
 advisor = { mode = "fallback", model = "paid/m" }
 prices."paid/*" = { input = 0, output = 10 }
+prices."chat/m" = { input = 0, output = 1000 }
 prices."local/*" = { input = 0, output = 0 }
 
 [keys]
@@ -154,6 +156,24 @@ async def test_a_free_model_does_not_consult_a_paid_advisor_past_the_budget(star
     got = await proxy.post(ask(model="local/m", tools=[ADVISOR_TOOL], stream=True), x_api_key="none")
     assert got.message["content"][-1]["text"] == "Unadvised"
     assert [seen.provider for seen in upstream.seen] == ["local", "local"]
+
+
+async def test_a_consultation_reserves_by_its_own_max_tokens(start, upstream):
+    proxy = await start()
+    upstream.will(streams(tool_use(name="advisor"), stop="tool_use"), [STALL])
+    consulting = asyncio.create_task(send(proxy, "daily", HUGE | {"model": "local/m", "tools": [ADVISOR_TOOL]}))
+    await eventually(lambda: len(upstream.seen) == 2)
+    upstream.will(billed())
+    assert await send(proxy, "daily") == "ok"
+    consulting.cancel()
+
+
+async def test_a_server_that_reports_no_usage_and_renames_the_model_is_billed_by_estimate(start, upstream):
+    proxy = await start()
+    choice = {"message": {"content": "word " * 1000}, "finish_reason": "stop"}
+    upstream.will(whole({"model": "m.gguf", "choices": [choice]}))
+    assert await send(proxy, "daily", ask(model="chat/m")) == "ok"
+    assert await send(proxy, "daily") == "billing_error"
 
 
 async def test_a_reserved_budget_is_a_retryable_refusal_until_it_is_given_back(start, upstream):

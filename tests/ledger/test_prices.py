@@ -134,6 +134,11 @@ def test_so_is_an_attempt_that_declined_before_a_fallback(category, output, cost
     assert millionths("claude-fable-5", used(1000, 10, iterations=passes), fallbacks=[block]) == cost + 5250
 
 
+def test_an_attempt_that_declined_for_no_given_reason_is_free():
+    passes = [used(1000, 0, type="message"), used(1000, 10, type="fallback_message", model=OPUS)]
+    assert millionths(SONNET, used(1000, 10, iterations=passes)) == 5250
+
+
 def test_nonsense_in_a_usage_costs_nothing():
     usage = used(-5, "9", 10**30, True, iterations=7, server_tool_use=[1]) | {"cache_creation": 3}
     assert millionths(SONNET, usage) == 0

@@ -194,6 +194,8 @@ def test_an_entry_lives_as_long_as_its_marker_or_its_provider_says(ttl, lifetime
 def test_the_proxy_owns_up_to_its_choice_of_target():
     first, gateway, opus = (turn_of(step(2, model="pair"), ROUTES, target=n) for n in range(3))
     assert why(first, gateway) == ("target-changed", "seamline", "first to gateway")
+    named = turn_of(step(3, model=f"gateway/{SONNET}"), ROUTES)
+    assert why(first, named)[2] == "first to gateway (the client named another model)"
     assert why(first, opus) == ("model-changed", "seamline", f"{SONNET} to {OPUS}")
     assert why(first, turn_of(step(3), ROUTES)) == UNEXPLAINED
 

@@ -44,6 +44,8 @@ async def test_a_request_and_its_attempts_reach_a_collector(spawn, upstream, sta
     found = {name.removeprefix("gen_ai."): value for name, value in attributes(answered).items()}
     assert (found["usage.input_tokens"], found["usage.cache_read.input_tokens"]) == (950, 900)
     assert (found["provider.name"], found["response.model"], found["conversation.id"]) == ("anthropic", SONNET, "s-1")
+    assert 0 < found["response.time_to_first_chunk"] < (whole.end_time_unix_nano - answered.start_time_unix_nano) / 1e9
+    assert "gen_ai.response.time_to_first_chunk" not in attributes(failed)
     assert "Hello" not in str(exports) and "secret" not in str(exports)
 
 
