@@ -33,6 +33,7 @@ class Decoder:
     """Turns one upstream response into the Messages API's. This one is for those that already are."""
 
     reframes = False  # `feed` changes the bytes, so none may go around it
+    refuses_in_stream = False  # a 400 can come as the first event of a 200
     estimated = False  # the token count that it gave is its own
     model = ""  # the upstream's name for it, if the events bear another
     usage: Json | None = None  # seen so far, if the events would show it only at their end
@@ -135,6 +136,9 @@ class Provider:
         """The credential's header lines. `own` is given if it is to be the caller's. Raises `CredentialError`."""
         key = b"".join(own.credentials[:1]) if own is not None else (self.settings.api_key or "").encode()
         return self.with_userinfo(key and _KEY_LINES.get(self.settings.auth or self.key_style, _BEARER_LINE) % key)
+
+    def doubt_credential(self) -> None:
+        """The upstream has answered the provider's own credential with a 401."""
 
     def with_userinfo(self, lines: bytes) -> bytes:
         if self.url.userinfo and b"authorization:" not in lines.lower():

@@ -35,7 +35,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 class Frames(CloudDecoder):
     """One answer's frames, as the events that they hold."""
 
-    reframes = True
+    reframes = refuses_in_stream = True
 
     def __init__(self, provider: str, limit: int) -> None:
         self._provider, self._reader = provider, FrameReader(limit)

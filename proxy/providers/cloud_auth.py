@@ -35,6 +35,10 @@ class CloudAuth(Provider):
         digest = await asyncio.to_thread(_digest, request.body) if is_large else _digest(request.body)
         return self._signature(request, digest, found)
 
+    def doubt_credential(self) -> None:
+        if self.credential is not None:
+            self.credential.doubt()
+
     def secrets(self) -> Iterable[str]:
         """AWS answers a bad signature by quoting what it signed, the session token included."""
         return *super().secrets(), *(self.credential.secrets if self.credential else ())

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 10.0
 _PAUSE_SECONDS = 2.0  # after a failure, so that a busy proxy does not flood the token service
 _REREAD_SECONDS = 60.0  # a credential with no expiry may still be replaced in its file
+_DOUBT_SECONDS = 30.0  # between early renewals, since a 401 may have another cause
 _MOST_THREADS = 4  # a call that hangs cannot be stopped, only left behind
 # A library's message can quote the token service's whole answer, so only these codes are taken from it.
 _CODE = re.compile(
@@ -35,7 +36,8 @@ class Credential:
         self.cloud = cloud
         self.identity = IDENTITIES[cloud]
         self._value: Any = None
-        self._renew_at = self._expires_at = self._give_up_at = 0.0
+        self._renew_at = self._expires_at = self._give_up_at = self._doubt_at = 0.0
+        self._is_doubted = False
         self._renewal: Future[None] = Future()
         self._problem = ""
         self._threads = threading.Semaphore(_MOST_THREADS)
@@ -51,11 +53,16 @@ class Credential:
         now = time()
         if now >= self._renew_at:
             self._start_renewal(now)
-        if now >= self._expires_at and not self._renewal.done():
+        if (now >= self._expires_at or self._is_doubted) and not self._renewal.done():
             await asyncio.wait([asyncio.wrap_future(self._renewal)], timeout=max(self._give_up_at - now, 0))
         if now >= self._expires_at:
             raise MissingCredentialError(self._problem)
         return self._value
+
+    def doubt(self) -> None:
+        """It may have been revoked, so the next request waits for another. If none comes, this one is kept."""
+        if (now := time()) >= self._doubt_at and self._renewal.done():
+            self._doubt_at, self._renew_at, self._is_doubted = now + _DOUBT_SECONDS, now, True
 
     def find(self) -> str | None:
         """Where it would come from, if that can be told without sending anything."""
@@ -85,6 +92,7 @@ class Credential:
             self._expires_at = time() + grant.seconds * 0.95
             self._renew_at = time() + (_REREAD_SECONDS if grant.seconds == inf else grant.seconds / 2)
         finally:
+            self._is_doubted = False
             self._threads.release()
             renewal.set_result(None)
 

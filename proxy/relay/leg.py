@@ -47,6 +47,7 @@ class Leg(Receiver):
         self._shortcut: Shortcut | None = None
         self._waiting = bytearray()  # a body that is not a stream, or the events before the commit
         self._is_events = self.is_committed = False
+        self._peeks = False  # the commit waits a moment for the first event, in case that is a 400
 
     @property
     def held(self) -> int:
@@ -63,7 +64,9 @@ class Leg(Receiver):
         if self.status == 200 and self.joiner is not None:
             self._is_events = self._decoder.is_stream(named.get(b"content-type", b"").lower())
         if self._is_events and not self._holds:
-            self._commit()
+            self._peeks = self._decoder.refuses_in_stream
+            if not self._peeks:
+                self._commit()
 
     def receive(self, data: bytes, is_last: bool) -> None:
         joiner, connection = self.joiner, self.connection
@@ -90,6 +93,8 @@ class Leg(Receiver):
     def tick(self, now: float) -> None:
         super().tick(now)
         joiner, connection, reply = self.joiner, self.connection, self.exchange.reply
+        if self._peeks and now - self._moved > 0:
+            self._commit()
         if self._shortcut is not None and self._shortcut.was_taken():
             reply.wrote = True
         if self._is_events and joiner and joiner.is_ended and connection and now - self._moved > 0:
@@ -119,7 +124,7 @@ class Leg(Receiver):
     def _deliver(self, joiner: Joiner, events: bytes, *, flush: bool) -> None:
         events = joiner.feed(events)
         if not self.is_committed:
-            if not joiner.has_content:
+            if not joiner.has_content and not (self._peeks and events):
                 self._wait(events)
                 return
             self._commit()
@@ -128,7 +133,7 @@ class Leg(Receiver):
         self.client.write(events, flush=flush)
 
     def _commit(self) -> None:
-        self.is_committed = True
+        self.is_committed, self._peeks = True, False
         streams = self._streams if self._decoder.reframes else self._is_events
         self.client.commit(self._client_headers(streams=streams), Form.EVENTS if streams else Form.MESSAGE)
         self._headers = []
@@ -142,6 +147,8 @@ class Leg(Receiver):
     def _stream_ending(self, joiner: Joiner, problem: UpstreamError | None) -> Result:
         if not joiner.is_ended and (owed := self._decoder.end()):
             self._deliver(joiner, owed, flush=False)
+        if self._peeks and (joiner.error is None or read_error(next_event(joiner.error, 0)[1]).status != 400):
+            self._commit()
         if joiner.error is not None:
             event = self.provider.mask(joiner.error)
             body = next_event(event, 0)[1]

@@ -101,6 +101,8 @@ async def send(
             result = receiver.result(error)
         else:
             result = receiver.result(None)
+        if receiver.status == 401 and not on_own_credential:
+            provider.doubt_credential()
         attempt.failure = result.cause if isinstance(result, Failure) else ""
         return result
     finally:

@@ -1,5 +1,7 @@
 """The clouds' streams and errors, as the client gets them."""
 
+import asyncio
+
 import pytest
 
 from proxy.providers.bedrock import Frames
@@ -149,3 +151,29 @@ async def test_a_throttled_count_is_an_error(proxy, upstream):
 async def test_a_provider_that_cannot_count_is_not_asked(serve, upstream):
     proxy = await serve(upstream, config='[providers.p]\nbase_url = "${UP}"\ncapabilities = { count_tokens = false }')
     assert (await proxy.post(ask(), COUNT)).json["input_tokens"] > 0 and not upstream.seen
+
+
+async def test_a_refusal_in_the_first_frame_is_healed_with_one_target(proxy, upstream):
+    upstream.will(binary([exception_frame("validationException", "invalid beta flag")]), binary(FRAMES))
+    got = await proxy.post(ask(model=AWS, stream=True), anthropic_beta="novel-2099-01-01")
+    assert got.message["content"] == [say("So far")] and "healed-beta-refused" in got.reasons
+
+
+async def test_an_overflow_in_the_first_frame_gets_its_status(proxy, upstream):
+    upstream.will(binary([exception_frame("validationException", "Input is too long for requested model.")]))
+    got = await proxy.post(ask(model=AWS, stream=True))
+    assert got.status == 400 and got.error.startswith("prompt is too long")
+
+
+async def test_with_one_target_only_a_400_is_held_back(proxy, upstream):
+    upstream.will(binary([exception_frame("throttlingException", "Slow down.")]))
+    got = await proxy.post(ask(model=AWS, stream=True))
+    assert got.status == 200 and parse(got.body)[0]["error"]["type"] == "rate_limit_error"
+
+
+async def test_the_head_does_not_wait_long_for_the_first_frame(proxy, upstream):
+    head, *rest = binary(FRAMES)
+    upstream.will([head, heard := asyncio.Event(), *rest])
+    async with proxy.open(ask(model=AWS, stream=True)) as response:
+        heard.set()
+        assert parse(await response.content.read())[-1]["type"] == "message_stop"

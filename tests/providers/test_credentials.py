@@ -176,3 +176,13 @@ async def test_a_large_body_is_hashed_off_the_loop(serve, upstream, environment,
     for size in 10, 1_000_000:
         assert (await proxy.post(ask(human("x" * size)))).status == 200
     assert [thread is threading.current_thread() for thread in threads] == [True, False]
+
+
+async def test_a_refused_token_is_replaced_early_but_not_at_every_refusal(serve, upstream, tokens, skip_ahead):
+    proxy, refusal = await serve(upstream, config=VERTEX), google_refuses(401, "UNAUTHENTICATED", "Revoked.")
+    tokens.will(issues("first-token"), issues("second-token"), whole({"error": "invalid_grant"}, 400))
+    upstream.will(refusal, refusal, refusal)
+    assert [(await proxy.post(ask())).status for _ in range(2)] == [401, 401]
+    skip_ahead(40)
+    assert [(await proxy.post(ask())).status for _ in range(2)] == [401, 200]
+    assert bearers(upstream) == ["first-token", *["second-token"] * 3] and len(tokens.seen) == 3
