@@ -70,7 +70,10 @@ class Runtime:
         running = asyncio.get_running_loop().run_in_executor(self._threads, job)
         self._long_jobs[owner] = running
         running.add_done_callback(lambda _: self._long_jobs.pop(owner))
-        return await asyncio.shield(running)
+        try:
+            return await asyncio.shield(running)
+        finally:
+            del running  # an error's traceback holds this frame, and the cycle would keep the body
 
     def update_gauges(self) -> None:
         sizes = {"in_flight": self.in_flight.used, "kept": self.kept.used, "outlines": self.outlines.size}

@@ -14,6 +14,7 @@ from proxy.routing.table import UNLIMITED, RoutingTable, Scope
 from proxy.wire.headers import Caller
 
 CREDENTIAL_REPLACED = "caller-credential-replaced"
+_BASE_URL_HINTS = {"/messages": " Add /v1 to the base URL.", "/v1/v1/messages": " Take /v1 off the base URL."}
 _SEGMENT_END = re.compile(r"[/\\]|;[^/]*")
 
 
@@ -77,8 +78,12 @@ def check_path(path: str, scope: Scope, *, on_own_credential: bool) -> None:
         plain.startswith(f"{MESSAGES}/") and (scope.limits_models or (scope.key.has_budget and not on_own_credential))
     )
     if not is_allowed or (scope is not UNLIMITED and is_guarded):
-        hint = f" This key may reach {', '.join(globs)}." if globs else ""
-        raise ApiError(404, f"Seamline does not serve {path[:100]} with this config.{hint}")
+        raise not_served(path, globs)
+
+
+def not_served(path: str, globs: tuple[str, ...] | None = None) -> ApiError:
+    hint = _BASE_URL_HINTS.get(path) or (f" This key may reach {', '.join(globs)}." if globs else "")
+    return ApiError(404, f"Seamline does not serve {path[:100]} with this config.{hint}")
 
 
 def _refusal(message: str) -> ApiError:

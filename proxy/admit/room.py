@@ -20,7 +20,9 @@ class Budget:
         if self.used + more <= self.capacity:
             return True
         own, spare = self.held.get(owner, 0), -(-self.capacity // _SPARE_SHARE)
-        return own < self.used and own + more <= self.capacity + spare - self.used
+        # An answer can take one caller past the capacity, and that must not come out of the spare room.
+        used = self.used - max(max(self.held.values(), default=0) - self.capacity, 0)
+        return own < self.used and own + more <= self.capacity + spare - used
 
 
 class Lease:

@@ -41,15 +41,15 @@ async def read_body(exchange: Exchange) -> bytes:
 
 
 async def _rest_in_place(exchange: Exchange, start: io.BytesIO, length: int) -> bytes:
-    with io.BytesIO(bytes(length)) as body:
-        body.write(start.getvalue())
-        start.close()
-        while chunk := exchange.request.content.read_nowait():
-            body.write(chunk)
-        if body.tell() < length:
-            with body.getbuffer() as room:
-                await exchange.connection.fill(room, body.tell())
-        return body.getvalue()
+    body = io.BytesIO(bytes(length))  # never closed: after a reset, the loop may still hold a view of it
+    body.write(start.getvalue())
+    start.close()
+    while chunk := exchange.request.content.read_nowait():
+        body.write(chunk)
+    if body.tell() < length:
+        with body.getbuffer() as room:
+            await exchange.connection.fill(room, body.tell())
+    return body.getvalue()
 
 
 async def _inflated(exchange: Exchange, encoding: bytes) -> bytes:

@@ -150,8 +150,9 @@ class Outline(Struct):
 
     @property
     def size(self) -> int:
-        """Its messages and their blocks."""
-        return len(self.messages) + self.messages[-1].blocks_so_far if self.messages else 0
+        """How many messages, blocks and tools a plan may have to go through."""
+        blocks = self.messages[-1].blocks_so_far if self.messages else 0
+        return len(self.messages) + blocks + len(self.envelope.tools) + len(self.envelope.system)
 
     def member(self, key: str) -> bytes:
         found = self.members.get(key)

@@ -9,15 +9,17 @@ from msgspec import Raw, Struct
 from proxy.errors import ApiError
 from proxy.outline.blocks import Marker, read_message, read_system, read_tools, ttl_of
 from proxy.outline.counts import MOST_BLOCKS, SMALLEST_BLOCK, check_counts, check_message_count
-from proxy.outline.model import UNPAIRED, Envelope, Message, Outline, traits_of
+from proxy.outline.model import MARKED, REFERENCES, UNPAIRED, Envelope, Message, Outline, traits_of
 from proxy.wire import nesting
 from proxy.wire.splice import Member, decode_items, item_spans, scan_members, value_end
 from proxy.wire.text import check_utf8, replace_lone_surrogates
 
 _ARRAY_START = re.compile(rb"\[")
 _ARRAY_END = re.compile(rb"\s*+\]")
+_MOST_FIELDS = 1000
 _NULL = Raw(b"null")
 _MOST_DIGITS = 10
+_HAS_PARTS = MARKED | REFERENCES  # that a rule may have to edit one by one
 _COMMA = re.compile(rb"\s*+,")
 
 
@@ -125,7 +127,7 @@ def _read_whole(body: bytes) -> Outline:
         close = _ARRAY_END.match(body, spans[-1][1])
         return close.end() if close else value_end(body, start)
 
-    found = scan_members(body, find_end)
+    found = scan_members(body, find_end, _MOST_FIELDS)
     members = {member.key: member for member in found}
     if len(members) < len(found):
         # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
@@ -134,6 +136,8 @@ def _read_whole(body: bytes) -> Outline:
     for member in found if nesting.NEEDS_CHECK else ():
         if member.end - member.start > nesting.ALWAYS_SHALLOW and member.key != "messages":
             nesting.check_nesting(body[member.start : member.end], 1)
+    if len(members) > _MOST_FIELDS:
+        raise ApiError(400, f"The request has more than {_MOST_FIELDS:,} top-level fields, which is Seamline's limit.")
     return Outline(body, _read_envelope(wire), messages, members, most_blocks)
 
 
@@ -151,6 +155,10 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
         message.end = lead = end
         message.traits_so_far = traits = traits | message.traits | (0 if message.answers == waiting else UNPAIRED)
         message.blocks_so_far = blocks = blocks + len(message.blocks)
+        if message.traits & _HAS_PARTS:
+            message.blocks_so_far = blocks = blocks + sum(
+                [len(b.inner_ttls) + len(b.references) for b in message.blocks]
+            )
         waiting = message.calls
         messages.append(message)
 

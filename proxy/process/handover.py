@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy.observe.log import Log
+from proxy.process.crew import Crew
 
 RETIRE, UPGRADE = signal.SIGUSR1, signal.SIGUSR2
 _LEND_IF_DRAINING, _LEND, _GO = b"1 borrow", b"1 replace", b"1 retire"  # the number is the protocol's version
@@ -96,12 +97,13 @@ class Lender:
         return True
 
 
-def start_successor(log: Log) -> None:
+def start_successor(log: Log, crew: Crew) -> None:
     """Run this command again, as whatever is installed now. If it fails to start, this instance goes on."""
+    environ = os.environ | {"SEAMLINE_REPLACE": "1"} | ({"SEAMLINE_REQUIRE_KEY": "true"} if crew.has_had_keys else {})
 
     def run() -> None:
         try:
-            status = subprocess.call([sys.executable, *sys.orig_argv[1:]], env=os.environ | {"SEAMLINE_REPLACE": "1"})
+            status = subprocess.call([sys.executable, *sys.orig_argv[1:]], env=environ)
         except OSError as error:
             log.event("error", "The upgrade could not be started", problem=error.strerror)
         else:

@@ -57,7 +57,7 @@ def launch(
             lender = Lender(settings.host, listeners, lambda: worker.runtime.is_draining, is_heir=is_heir)
             system.run_loop(_work(worker, lender, companion, listeners))
             return
-        boss = supervisor.Supervisor(log)
+        boss = supervisor.Supervisor(log, partial(handover.start_successor, log, crew))
         lender = Lender(settings.host, listeners, lambda: boss.is_stopping, is_heir=is_heir)
         shares = [_share(listeners.public, number, settings.workers) for number in range(settings.workers)]
 
@@ -135,7 +135,7 @@ async def _work(worker: Worker, lender: Lender, companion: Companion | None, spa
     loop.add_signal_handler(handover.RETIRE, retire)
     if spare is not None:  # else Ctrl-C would arrive twice: from the terminal and from the supervisor
         loop.add_signal_handler(signal.SIGINT, worker.stop)
-        loop.add_signal_handler(handover.UPGRADE, handover.start_successor, worker.runtime.log)
+        loop.add_signal_handler(handover.UPGRADE, handover.start_successor, worker.runtime.log, worker.crew)
     else:
         worker.parent = os.getppid()
     async with AsyncExitStack() as stack:

@@ -41,11 +41,7 @@ class Reloader:
 
     async def catch_up(self) -> None:
         """A restarted worker has the config from start-up. It needs the others', even if the file is now broken."""
-        config = self._runtime.table.config
-        with contextlib.suppress(ConfigError):
-            config = config if (text := self._crew.last_good()) is None else self._source.load(text)
-        if (config := self._guarded(config)) != self._runtime.table.config:
-            self._runtime.use(config)
+        await self._adopt_shared()
         await self._reload()
 
     async def watch(self) -> None:
@@ -71,8 +67,8 @@ class Reloader:
     async def edit(self, edit: Edit) -> None:
         async def write() -> None:
             await asyncio.to_thread(edit_config, self._source, edit, self._check)
+            await self._reload()
             self._crew.restamp()
-            await self.reload()
 
         await asyncio.shield(write())  # the file changes whether or not the caller stays
 
@@ -91,7 +87,17 @@ class Reloader:
                 self._problem = None
             except ConfigError as error:
                 self._report(str(error))
+                if stamp != self._stamp:  # another worker has read what this one cannot
+                    await self._adopt_shared()
             self._stamp = stamp
+
+    async def _adopt_shared(self) -> None:
+        config = self._runtime.table.config
+        if (text := self._crew.last_good()) is not None:
+            with contextlib.suppress(ConfigError):
+                config = await asyncio.to_thread(self._source.load, text)
+        if (config := self._guarded(config)) != self._runtime.table.config:
+            self._runtime.use(config)
 
     def _load(self) -> tuple[str, Config]:
         source = self._source

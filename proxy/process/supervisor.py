@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from proxy.observe import stderr
 from proxy.observe.log import Log
-from proxy.process.handover import RETIRE, UPGRADE, start_successor
+from proxy.process.handover import RETIRE, UPGRADE
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, RETIRE, UPGRADE}
 _RESTART_SECONDS = 1.0  # the least time between two starts of one child
 
 
 class Supervisor:
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, upgrade: Callable[[], None]) -> None:
+        self._log, self._upgrade = log, upgrade
         self.is_stopping = False
 
     def run(
@@ -29,7 +29,7 @@ class Supervisor:
         while children:
             received = signal.sigwait(_SIGNALS)
             if received == UPGRADE:
-                start_successor(self._log)
+                self._upgrade()
             elif received != signal.SIGCHLD:
                 self.is_stopping |= received != signal.SIGHUP
                 if received == RETIRE:

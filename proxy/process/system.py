@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import gc
 import resource
 import socket
@@ -43,7 +44,10 @@ def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
         ]
     except OSError as error:
         reason = (error.strerror or "").partition(" (while")[0]
-        raise ConfigError(f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port.") from None
+        advice = ", or --replace to take over from a Seamline there" if error.errno == errno.EADDRINUSE else ""
+        raise ConfigError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port{advice}."
+        ) from None
 
 
 def raise_descriptor_limit() -> None:

@@ -37,6 +37,7 @@ class Worker:
         self, source: Source, config: Config, crew: Crew, number: int, listeners: Listeners, tls: ssl.SSLContext | None
     ) -> None:
         self.runtime = Runtime(config, source.environ, crew.folder, crew.tally, number)
+        self.crew = crew
         self.reloader = Reloader(source, self.runtime, crew, tls)
         self.parent: int | None = None  # the supervisor, without which it stops
         self._listeners = listeners

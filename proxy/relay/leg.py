@@ -46,7 +46,7 @@ class Leg(Receiver):
         self._inflater: Inflater | None = None
         self._shortcut: Shortcut | None = None
         self._waiting = bytearray()  # a body that is not a stream, or the events before the commit
-        self._is_events = self.is_committed = False
+        self._is_events = self.is_committed = self.is_too_large = False
         self._peeks = False  # the commit waits a moment for the first event, in case that is a 400
 
     @property
@@ -79,6 +79,7 @@ class Leg(Receiver):
             # The last write waits for the end of the response, which then shares its packet.
             self._deliver(joiner, self._decoder.feed(data), flush=not is_last)
         except EventTooLargeError:
+            self.is_too_large = True
             raise UpstreamError("cut", _TOO_LARGE) from None
         except zlib.error:
             raise UpstreamError("cut", "sent a compressed answer that is damaged") from None
@@ -106,6 +107,7 @@ class Leg(Receiver):
                 return self._stream_ending(self.joiner, problem)
             return Broken.by(self.provider.name, problem) if problem else self._whole_answer()
         except EventTooLargeError:
+            self.is_too_large = True
             return Broken.by(self.provider.name, UpstreamError("cut", _TOO_LARGE))
 
     def _inflate(self, inflater: Inflater, data: bytes) -> bytes:

@@ -119,6 +119,9 @@ def conclude(exchange: Exchange, result: Result) -> None:
         record.provider = result.provider
         if isinstance(result, Refused):
             record.outcome, record.upstream_error = "ok" if result.status < 400 else "upstream-error", result.body
+            for credential in exchange.caller.credentials:
+                if len(credential) >= 6:  # a shorter one could be an ordinary word
+                    record.upstream_error = record.upstream_error.replace(credential, b"***")
         else:
             record.outcome, record.error = _OUTCOMES.get(result.cause, "unreachable"), read_error(result.body).message
         client.reasons = client.reasons if result.reasons is None else result.reasons

@@ -3,7 +3,9 @@
 import hashlib
 
 from proxy.outline.model import Outline
-from proxy.wire.splice import edit_object, field, items
+from proxy.wire.splice import decode_items, edit_object, field
+
+_MOST_BLOCKS = 1000  # of a first message that name its conversation
 
 
 def digest(*parts: bytes) -> bytes:
@@ -19,7 +21,7 @@ def conversation_id(outline: Outline, session: bytes, agent: bytes) -> bytes:
     if not first.conversation:
         # It is a marked block while it is also the last message, and may be a plain string afterwards.
         content = field(outline.body[first.start : first.end], "content")
-        blocks = items(content) if content.startswith(b"[") else ()
+        blocks = map(bytes, decode_items(content)[:_MOST_BLOCKS]) if content.startswith(b"[") else ()
         texts = [field(block, "text") or edit_object(block, cache_control=None) for block in blocks]
         first.conversation = digest(*texts or [content] * len(first.blocks))
     return first.conversation

@@ -36,9 +36,11 @@ async def send_metered(
             spend.usage.update(decoder.usage)
         if request.kind == "translated" and not prompt_tokens(spend.usage):
             spend.is_final = False  # the server reported none, and the closing zeros are the translator's
-        if spend.has_output or any(spend.usage.values()) or not (leg.connection is None or _was_turned_away(result)):
+        if spend.has_output or any(spend.usage.values()) or not _was_turned_away(leg, result):
             record.spends.append(spend)
 
 
-def _was_turned_away(result: Result | None) -> bool:
+def _was_turned_away(leg: Leg, result: Result | None) -> bool:
+    if leg.connection is None or leg.status >= 300:
+        return True
     return isinstance(result, Refused) or (isinstance(result, Broken) and result.cause == "connect")

@@ -1,5 +1,7 @@
 """Valid JSON that is not shaped like a Messages request. The upstream is the judge of it, unless that is unsafe."""
 
+from functools import partial
+
 from proxy.errors import ApiError
 from proxy.http.exchange import Exchange
 from proxy.outline.read import read_model
@@ -15,7 +17,7 @@ from proxy.turn.reading import query_of
 
 async def forward_misfit(exchange: Exchange, body: bytes, problem: str) -> Result:
     table, scope, record = exchange.table, exchange.scope, exchange.record
-    record.model = read_model(body)
+    record.model = await exchange.runtime.off_loop(record.owner, partial(read_model, body))
     default = table.default
     # A budget reserves by the model and `max_tokens`, and neither can be trusted here.
     if default is None or table.resolve(record.model).lane != "native" or scope.limits_models or scope.key.has_budget:

@@ -13,6 +13,7 @@ from proxy.relay.send import conclude, send
 from proxy.routing.table import UNLIMITED, Route, Scope, Target
 from proxy.stream.message import Json, as_list, as_object
 from proxy.turn.passthrough import pass_through
+from proxy.turn.reading import query_of
 from proxy.wire.headers import JSON
 from proxy.wire.splice import encode
 from proxy.wire.text import read_object
@@ -45,7 +46,8 @@ async def serve_model(exchange: Exchange) -> None:
         raise ApiError(404, f'model: "{name[:100]}" is not one that this key may use.')
     if route.lane == "native":
         exchange.record.provider = provider.name
-        conclude(exchange, await _get(exchange, provider, f"{MODELS}/{quote(name, safe='')}", exchange.client))
+        path = f"{MODELS}/{quote(name, safe='')}{query_of(exchange)}"
+        conclude(exchange, await _get(exchange, provider, path, exchange.client))
     else:
         _answer(exchange, entry)
 

@@ -3,8 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 
-from proxy.admit.keys import check_path
-from proxy.errors import ApiError
+from proxy.admit.keys import check_path, not_served
 from proxy.http.body import invite_body, read_chunk
 from proxy.http.client import Form
 from proxy.http.exchange import Exchange
@@ -25,7 +24,7 @@ class _Pipe(Leg):
     _is_piping = False
 
     def receive_head(self, headers: Headers, named: dict[bytes, bytes]) -> None:
-        self._is_piping = self.status < 400 or self.exchange.is_on_own_credential(self.provider)
+        self._is_piping = self.status < 400 or not any(self.provider.secrets())
         if not self._is_piping:
             super().receive_head(headers, named)
             return
@@ -48,7 +47,7 @@ class _Pipe(Leg):
 async def serve_other_path(exchange: Exchange) -> None:
     default, path = exchange.table.default, exchange.record.path
     if default is None or not exchange.scope.allows_provider(default.name):
-        raise ApiError(404, f"Seamline does not serve {path[:100]} with this config.")
+        raise not_served(path)
     check_path(path, exchange.scope, on_own_credential=exchange.is_on_own_credential(default))
     await pass_through(exchange, default)
 
@@ -57,7 +56,7 @@ async def pass_through(exchange: Exchange, provider: Provider) -> None:
     request, is_own = exchange.request, exchange.is_on_own_credential(provider)
     exchange.record.provider = provider.name
     # Whatever is masked must come uncompressed.
-    passed = _BODY_HEADERS if is_own else _BODY_HEADERS[:2]
+    passed = _BODY_HEADERS[:2] if any(provider.secrets()) else _BODY_HEADERS
     framing = b"".join(b"%b: %b\r\n" % header for header in request.raw_headers if header[0].lower() in passed)
     is_chunked = request.body_exists and request.content_length is None
     framing += b"transfer-encoding: chunked\r\n" if is_chunked else b""

@@ -10,7 +10,7 @@ from proxy.http.exchange import Exchange
 from proxy.policy.advisor import OUTSIDE_SCOPE
 from proxy.policy.plan import Ask
 from proxy.relay.results import Broken, Refused, Result
-from proxy.routing.choice import allowed_targets, failover_cause, reach_of, retry_after
+from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
 from proxy.routing.conversation import conversation_id
 from proxy.routing.table import Route, Target
 from proxy.state.recall import Recall
@@ -75,9 +75,7 @@ class Turn:
         # A 400 is the request's own fault, and a lost thread concerns one conversation.
         if failure.status != 400 and not (failure.status == 404 and self.retention.ask.outline.envelope.has_thread):
             seconds = retry_after(failure.headers, self.exchange.table.server.cooldown_seconds)
-            self._recall.cool(
-                target, reach_of(401 if cause == "auth" and failure.cause else failure.status), seconds, self._is_own
-            )
+            self._recall.cool(target, self._reach_of(failure, self.last), seconds, self._is_own)
         if target is not self.targets[-1]:
             self.exchange.record.count("failovers", target.provider.name, cause)
         self._failures.append(failure)
@@ -103,6 +101,13 @@ class Turn:
         if not self.retention.grow(len(client.kept)) and self.retention.need is Need.PAUSE and visit.stop_pausing():
             client.kept = None
             self.retention.let_go()
+
+    def _reach_of(self, failure: Refused | Broken, visit: Visit) -> Reach:
+        """An answer that is too large, or too long in coming unstreamed, says more of the request than the target."""
+        is_slow = failure.cause == "timeout" and not self.retention.ask.outline.envelope.stream
+        if is_slow or (visit.leg is not None and visit.leg.is_too_large):
+            return Reach.CALLER
+        return reach_of(401 if failure.cause == "auth" else failure.status)
 
     def _on_commit(self) -> None:
         self.retention.commit()

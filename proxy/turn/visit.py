@@ -152,7 +152,8 @@ class Visit:
         exchange, client, self._retention.plan = self._exchange, self._client, plan
         while plan.faults:
             exchange.runtime.recorder.fault(*plan.faults.popitem())
-        if plan.request.kind == "translated" and exchange.outline_key:  # its translation is kept too, and weighs
+        if plan.request.kind == "translated" and exchange.outline_key and client.reply is not None:
+            # Its translation is kept too, and weighs.
             exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
         if is_first:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner

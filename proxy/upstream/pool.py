@@ -1,5 +1,6 @@
 """Keeps connections for reuse, and runs one exchange on one."""
 
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -52,7 +53,7 @@ class Pool:
                 elif upload is None and size <= _ONE_WRITE:
                     connection.transport.writelines(request if len(request) < _FEW_PIECES else _gathered(request))
                 else:
-                    await _send_slowly(connection, request, upload)
+                    await _send_until(done, connection, request, upload)
                 error = await done
             except BaseException:
                 connection.abort()
@@ -97,16 +98,33 @@ class Pool:
             connection.abort()
 
 
-async def _send_slowly(connection: Connection, request: list[Buffer], upload: AsyncIterator[Buffer] | None) -> None:
-    for piece in _gathered(tuple(request)):
-        if not await connection.write(piece):
+async def _send_until(
+    done: "asyncio.Future[Exception | None]",
+    connection: Connection,
+    request: list[Buffer],
+    upload: AsyncIterator[Buffer] | None,
+) -> None:
+    """An early answer ends the sending, even while that waits for more of the client's upload."""
+    sending = asyncio.create_task(_send_slowly(connection, tuple(request), upload))
+    try:
+        await asyncio.wait((sending, done), return_when=asyncio.FIRST_COMPLETED)
+        if not (sending.done() and sending.result()):
             connection.is_reusable = False
-            return
+    finally:
+        sending.cancel()
+        del sending  # an error's traceback holds this frame
+
+
+async def _send_slowly(connection: Connection, request: Iterable[Buffer], upload: AsyncIterator[Buffer] | None) -> bool:
+    """False if the exchange was over before all was sent."""
+    for piece in _gathered(request):
+        if not await connection.write(piece):
+            return False
     if upload is not None:
         async for piece in upload:
             if not await connection.write(piece):
-                connection.is_reusable = False
-                return
+                return False
+    return True
 
 
 def _gathered(pieces: Iterable[Buffer]) -> Iterator[Buffer]:

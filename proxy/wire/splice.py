@@ -3,6 +3,7 @@
 All input has already passed a JSON decoder, so these scanners only locate; they do not validate.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -47,11 +48,11 @@ def value_end(source: bytes, start: int, likely: Raw | None = None) -> int:
     raise ValueError("unterminated JSON value")
 
 
-def scan_members(source: bytes, find_end: Callable[[str, int], int]) -> list[Member]:
+def scan_members(source: bytes, find_end: Callable[[str, int], int], most: float = math.inf) -> list[Member]:
     """An object's members in order, repeats included. `find_end` is given a key and its value's start."""
-    members = []
+    members: list[Member] = []
     position = 0
-    while found := _MEMBER.match(source, position):
+    while len(members) <= most and (found := _MEMBER.match(source, position)):
         quoted = found[1]
         key = msgspec.json.decode(quoted) if b"\\" in quoted else quoted[1:-1].decode()
         start, position = found.span(2)

@@ -12,7 +12,7 @@ from proxy.config.problems import ConfigError
 from tests.support.blocks import ask, dump, human
 from tests.support.events import message
 from tests.support.proxies import eventually, raw_request
-from tests.support.upstream import whole
+from tests.support.upstream import refuses, whole
 
 pytestmark = pytest.mark.both_loops
 LARGE = dump(ask(human("é" * 200_000)))
@@ -156,3 +156,32 @@ async def test_a_key_that_is_not_the_certificates_is_named(serve, upstream, tmp_
     trustme.CA().private_key_pem.write_to_path(tmp_path / "key.pem")
     with pytest.raises(ConfigError, match="tls_key: is not the key of tls_cert"):
         await serve(upstream, config=TLS)
+
+
+async def test_an_early_answer_is_relayed_while_the_upload_pauses(serve, stack):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(refuses(413)[0])
+        await reader.read()
+        writer.close()
+
+    server = await asyncio.start_server(refuse, "127.0.0.1", 0)
+    stack.callback(server.close)
+    proxy = await serve(config=f'providers.a.base_url = "http://127.0.0.1:{server.sockets[0].getsockname()[1]}"')
+    reader, writer = await proxy.raw(b"POST /v1/files HTTP/1.1\r\nhost: x\r\ncontent-length: 100000\r\n\r\nabc")
+    assert await asyncio.wait_for(read_answer(reader), 30) == 413
+    await eventually(lambda: not proxy.runtime.open)
+    writer.close()
+
+
+async def test_a_connections_next_request_is_judged_by_its_own_headers(serve, upstream):
+    config = 'providers.a = {base_url = "${UP}", api_key = "x"}\nkeys.k.key = "right"'
+    proxy, statuses = await serve(upstream, config=config), []
+    reader, writer = await proxy.raw(b"")
+    for key, text in (b"right", "a"), (b"right", "longer"), (b"wrong", "a"), (b"right", "a"), (b"right", "revoked"):
+        if text == "revoked":
+            await proxy.admin("DELETE", "keys/k")
+        writer.write(raw_request(dump(ask(human(text))), more=b"x-api-key: %b\r\n" % key))
+        statuses.append(await read_answer(reader))
+    assert statuses == [200, 200, 401, 200, 401] and upstream.seen[1].body == dump(ask(human("longer")))
+    writer.close()

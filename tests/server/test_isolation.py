@@ -160,3 +160,22 @@ async def test_one_callers_long_jobs_do_not_queue_anothers(proxy):
     assert await asyncio.wait_for(proxy.runtime.off_loop(2, lambda: "done"), 30) == "done"
     release.set()
     await blocked
+
+
+@pytest.mark.parametrize("reply", [whole(message("x" * 2_000_000)), [STALL]], ids=["large", "slow"])
+async def test_an_answer_too_large_or_slow_for_one_caller_cools_nothing_for_another(serve, upstream, reply):
+    proxy = await serve(upstream, config=KEYED, max_event_mb=1, upstream_timeout_seconds=0.5)
+    upstream.will(reply)
+    assert (await proxy.post(PAIR | {"stream": False}, x_api_key="one")).message
+    assert [await first_choice(proxy, upstream, key) for key in ("one", "two")] == ["b", "a"]
+
+
+async def test_a_refusal_whose_body_is_cut_costs_no_tokens(proxy, upstream):
+    upstream.will([refuses(429)[0][:-5], HANG_UP])
+    assert (await proxy.post(ask())).status == 502 and not (await proxy.logged())[0]["usage"]
+
+
+def test_an_answer_that_overdraws_the_budget_leaves_the_spare_room():
+    budget = Budget(1000)
+    Lease(budget, 1).force(5000)
+    assert Lease(budget, 2).resize(200) and not Lease(budget, 1).resize(1)

@@ -88,11 +88,11 @@ async def test_a_relayed_error_does_not_give_the_providers_key_away(proxy, upstr
 
 async def test_one_model_can_be_looked_up_with_any_key(proxy, upstream):
     upstream.will(whole({"id": SONNET}))
-    assert (await proxy.get(f"/v1/models/{SONNET}", x_api_key="sonnet-key")).json == {"id": SONNET}
+    assert (await proxy.get(f"/v1/models/{SONNET}?beta=true", x_api_key="sonnet-key")).json == {"id": SONNET}
     assert (await proxy.get("/v1/models/wise", x_api_key="plain-key")).json["lifecycle"] == "active"
     for name in OPUS, "wise":
         assert (await proxy.get(f"/v1/models/{name}", x_api_key="sonnet-key")).status == 404
-    assert [seen.target for seen in upstream.seen] == [f"/home/v1/models/{SONNET}"]
+    assert [seen.target for seen in upstream.seen] == [f"/home/v1/models/{SONNET}?beta=true"]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
@@ -120,3 +120,15 @@ async def test_a_key_file_is_read_again_when_it_changes(serve, upstream, tmp_pat
     await eventually(lambda: proxy.metric("config_reloads_total", outcome="ok"))
     await proxy.post(ask())
     assert [seen.headers["x-api-key"] for seen in upstream.seen] == ["first", "first", "second"]
+
+
+async def test_a_callers_credential_that_an_upstream_quotes_is_not_recorded(serve, upstream):
+    proxy = await serve(upstream)
+    upstream.will(refuses(401, "Bad key caller-secret"))
+    await proxy.post(ask())
+    assert (await proxy.logged())[0]["upstreamError"]["message"] == "Bad key ***"
+
+
+@pytest.mark.parametrize(("path", "words"), [("/messages", "Add /v1"), ("/v1/v1/messages", "Take /v1 off")])
+async def test_a_wrong_base_url_is_named(proxy, path, words):
+    assert words in (await proxy.post(ask(), path, x_api_key="plain-key")).error

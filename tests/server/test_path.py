@@ -274,3 +274,8 @@ async def test_a_later_turn_reads_only_its_new_messages(proxy, monkeypatch, size
     monkeypatch.setattr(read, "read_message", lambda raw, *more: seen.append(bytes(raw)) or read_message(raw, *more))
     assert (await proxy.post(ask(*history, model("e"), human("f")))).message
     assert seen == [dump(model("e")), dump(human("f"))]
+
+
+async def test_a_flood_of_fields_is_refused(proxy, upstream):
+    got = await proxy.post(ask() | {f"field{n}": n for n in range(1000)})
+    assert got.status == 400 and "top-level fields" in got.error and not upstream.seen

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import tracemalloc
 
 import pytest
 
@@ -44,7 +45,7 @@ async def leaving_nothing(proxy):
     try:
         before = alive()
         yield
-        await eventually(proxy.logged)
+        await eventually(lambda: proxy.metric("requests_total"))
         await asyncio.sleep(0)
         assert alive() == before
     finally:
@@ -88,3 +89,15 @@ async def test_a_bad_upload(proxy, sent):
         reader, writer = await proxy.raw(sent)
         await reader.readline()
         writer.close()
+
+
+async def test_a_large_body_that_is_refused_in_a_thread(proxy):
+    body = dump(ask(human("x" * 3_000_000)))[:-1]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert (await proxy.post(body)).status == 400
+        await eventually(lambda: tracemalloc.get_traced_memory()[0] < 2_000_000)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
