@@ -295,7 +295,7 @@ async def test_limits_do_not_need_the_temporary_directory(spawn, upstream, tmp_p
     (scratch := tmp_path / "scratch").mkdir()
     environ = {"UP": upstream.url, "LEDGER": str(tmp_path / "ledger.db"), "TMPDIR": str(scratch)}
     proxy = await spawn("--workers", 2, config=CONFIG.partition("daily =")[0], environ=environ)
-    await eventually(lambda: len(list(scratch.glob("*/counter_*"))) == 2)
+    await eventually(lambda: len(list(scratch.rglob("counter_*"))) == 2)
     shutil.rmtree(scratch)
     await proxy.admin("PATCH", "keys/open", {"budgetUsd": 0.5, "maxStreams": 3})
     upstream.will(billed(), billed())
