@@ -48,6 +48,8 @@ def _cost(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
         )
         if "versus_nginx" in row:
             yield f"That is {row['versus_nginx']:.2f} times the cost of nginx, which only passes bytes along."
+        if row["limit"]:
+            yield f"Take this as rough: {row['limit']} while it was measured."
 
 
 def _sessions(rows: Rows, load: dict[str, Any]) -> Iterator[str]:

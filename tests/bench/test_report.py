@@ -60,6 +60,12 @@ def test_scaling_is_claimed_only_with_enough_cores(limit, words):
     assert words in said(scaling=[one, one | {"workers": 2, "turns_per_second": 190, "limit": limit}])
 
 
+@pytest.mark.parametrize("limit", ["", "the machine was busy"])
+def test_a_cost_measured_on_a_busy_machine_says_so(limit):
+    text = said(turn=[{"subject": "seamline", "turns": 50, "cpu_ms": 7.2, "limit": limit}])
+    assert "2.0 core-hours" in text and ("rough" in text) == bool(limit)
+
+
 def test_each_column_is_explained_and_each_subject_keeps_one_colour():
     html = page(RELEASED)
     for section in html.split("<h2>")[1:]:
