@@ -30,7 +30,7 @@ _ENDINGS = {
     "upstream-error": _error("The provider failed", "It answered with an error of its own.", _STAND_IN),
     "upstream-error 400": _error(
         "The provider refused the request",
-        "Seamline has no mend for this refusal, so the same request will fail again.",
+        "Seamline has no repair for this refusal, so the same request will fail again.",
         "If the prompt is too long, compact the conversation. Otherwise set capture in the config, and run "
         "seamline explain on the file that the next failure leaves.",
     ),

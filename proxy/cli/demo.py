@@ -47,9 +47,11 @@ _COUNTERS = ("seamline_bodies", "seamline_repair", "seamline_advisor", "seamline
 @app.command()
 def demo(
     console: Annotated[bool, typer.Option("--console", help="Serve the console, with a simulated team.")] = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The console's port.", show_default="any free one")] = 0,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="PORT", help="The console's port.", show_default="any free one")
+    ] = 0,
 ) -> None:
-    """Show a damaged transcript refused direct and accepted through the proxy. Runs offline."""
+    """Show a repair and an Advisor turn, offline."""
     if not console:
         raise typer.Exit(0 if run_loop(run_demo()) else 1)
     from proxy.cli.team.run import run_team

@@ -1,4 +1,4 @@
-"""The ledger's tables, and the steps that bring an older ledger up to date. docs/upgrading.md has the promise."""
+"""The ledger's tables, and the steps that bring an older ledger up to date. docs/formats.md has the promise."""
 
 from proxy.ledger import reservations, threads
 from proxy.ledger.database import Database, RefusedError
