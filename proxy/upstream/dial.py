@@ -5,6 +5,7 @@ import base64
 import os
 import socket
 import ssl
+import time
 from collections.abc import Mapping
 from functools import cached_property
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
@@ -19,6 +20,7 @@ from proxy.upstream.tls import Tls
 from proxy.wire.headers import Headers
 
 _NEXT_ADDRESS_SECONDS = 0.25  # an address that swallows connections must not use up the whole timeout
+_SESSION_SECONDS = 60.0  # taking a connection's session costs about a tenth of a handshake, so one serves many
 
 
 class Dialer:
@@ -27,6 +29,7 @@ class Dialer:
         self._ca_file = environ.get("SSL_CERT_FILE") or None
         if self._ca_file and not os.path.isfile(self._ca_file):
             raise ConfigError(f"SSL_CERT_FILE: {self._ca_file} is not a file.")
+        self._sessions: dict[Origin, tuple[ssl.SSLSession | None, float]] = {}  # and when each was taken
         self._proxy: BaseUrl | None = None
         if url := environ.get("https_proxy") or environ.get("HTTPS_PROXY"):
             try:
@@ -55,6 +58,12 @@ class Dialer:
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise UpstreamError("connect", f"could not be reached: {reason}") from None
 
+    def keep_session(self, origin: Origin, connection: Connection) -> None:
+        """After a response, since TLS 1.3 sends its tickets after the handshake."""
+        now = time.monotonic()
+        if origin not in self._sessions or now - self._sessions[origin][1] > _SESSION_SECONDS:
+            self._sessions[origin] = connection.transport.get_extra_info("ssl_object").session, now
+
     async def _open(self, origin: Origin) -> Connection:
         loop = asyncio.get_running_loop()
         addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
@@ -68,9 +77,11 @@ class Dialer:
 
     async def _secure(self, carrier: Connection, origin: Origin) -> Connection:
         connection = Connection()
+        session, _ = self._sessions.get(origin, (None, 0))
         try:
-            await Tls(connection, self._tls, origin.host).start(carrier.transport)
+            await Tls(connection, self._tls, origin.host, session).start(carrier.transport)
         except BaseException:
+            self._sessions.pop(origin, None)
             carrier.abort()
             raise
         return connection

@@ -59,6 +59,8 @@ class Pool:
                 connection.abort()
                 raise
             if error is None:
+                if is_fresh and origin.tls:
+                    self._dialer.keep_session(origin, connection)
                 self._release(origin, connection)
                 return
             if is_fresh or connection.has_answered or getattr(error, "cause", "") != "connect":

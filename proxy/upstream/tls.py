@@ -18,11 +18,13 @@ _RECORD = 16 * 1024  # the most plain text in one
 class Tls(asyncio.Protocol, asyncio.Transport):
     """The protocol of the transport below it, and the transport of the protocol above."""
 
-    def __init__(self, above: Any, context: ssl.SSLContext, host: str | None = None) -> None:
+    def __init__(
+        self, above: Any, context: ssl.SSLContext, host: str | None = None, session: ssl.SSLSession | None = None
+    ) -> None:
         """With a host it is a client, and is begun with `start`. With none it is a listener's protocol."""
         self._above: asyncio.Protocol = above
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host)
+        self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host, session)
         self._handshake: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
         self._error: Exception | None = None
 

@@ -146,6 +146,16 @@ async def test_a_tls_connection_that_the_upstream_closed_is_replaced(serve, secu
     assert secure.connections == 3
 
 
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+async def test_later_tls_connections_resume_the_first_ones_session(serve, secure, context, version):
+    context.maximum_version = version
+    proxy = await serve(secure, environ=secure.trusted)
+    secure.will(*[[*sse(stream("a")), HANG_UP]] * 3)
+    for _ in range(3):
+        assert (await proxy.post(STREAMED)).message
+    assert (secure.connections, context.session_stats()["hits"]) == (3, 2)
+
+
 async def test_https_proxy_and_no_proxy(serve, secure, tunnel):
     address, heads = tunnel
     environ = secure.trusted | {"HTTPS_PROXY": address.replace("//", "//u:p@").removeprefix("http://")}
