@@ -117,7 +117,7 @@ def test_check_points_out_a_config_that_may_not_be_meant(tmp_path, capsys, text,
 
 def test_check_names_a_missing_extra(checked, monkeypatch):
     monkeypatch.setitem(sys.modules, "google.auth", None)
-    with pytest.raises(ConfigError, match=r"seamline\[google\]"):
+    with pytest.raises(ConfigError, match=r"the google extra"):
         checked(VERTEX)
 
 
