@@ -95,8 +95,9 @@ async def test_tokens_are_counted_by_the_upstreams_model_names(proxy, upstream):
     assert await proxy.metric("tokens_total", model="wise", role="advisor", kind="input") == 11
 
 
-async def test_invalid_json_is_a_400_that_names_the_cause(proxy, upstream):
-    got = await proxy.post(b'{"model": tru}')
+@pytest.mark.parametrize("body", [b'{"model": tru}', b""])
+async def test_invalid_json_is_a_400_that_names_the_cause(proxy, upstream, body):
+    got = await proxy.post(body)
     assert got.status == 400 and "not valid JSON" in got.error and not upstream.seen
     assert got.json["error"]["type"] == "invalid_request_error"
 
