@@ -19,8 +19,7 @@ _SEGMENT_END = re.compile(r"[/\\]|;[^/]*")
 
 
 class Identity(Struct, gc=False):
-    """All that follows from a request's headers under one config. Keeping it for a connection's next request saves
-    a small one 8% of its CPU."""
+    """All that follows from a request's headers under one config. A connection's next request mostly repeats them."""
 
     table: RoutingTable
     caller: Caller

@@ -4,6 +4,7 @@ An edit makes new bytes for one message or member and reads its facts again, so 
 Lists are replaced, never changed in place: they are shared with the outline, and through it with other requests.
 """
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -62,7 +63,10 @@ class Draft:
     def find(self, traits: int) -> Iterator[tuple[Place, Block]]:
         """Every block in the messages that has any of these traits."""
         if self.traits & traits:
-            for index, message in [pair for pair in enumerate(self.messages) if pair[1].traits & traits]:
+            messages, first = self.messages, 0
+            if messages is self.outline.messages:  # most often it is a marker near the end
+                first = bisect_right(messages, 0, key=lambda message: message.traits_so_far & traits)
+            for index, message in [pair for pair in enumerate(messages[first:], first) if pair[1].traits & traits]:
                 for number, block in enumerate(message.blocks):
                     if block.traits & traits:
                         yield (index, number), block

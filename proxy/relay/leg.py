@@ -70,6 +70,7 @@ class Leg(Receiver):
 
     def receive(self, data: bytes, is_last: bool) -> None:
         joiner, connection = self.joiner, self.connection
+        self.settle()
         try:
             if self._inflater is not None:
                 data = self._inflate(self._inflater, data)
@@ -93,15 +94,20 @@ class Leg(Receiver):
 
     def tick(self, now: float) -> None:
         super().tick(now)
-        joiner, connection, reply = self.joiner, self.connection, self.exchange.reply
+        joiner, connection = self.joiner, self.connection
         if self._peeks and now - self._moved > 0:
             self._commit()
-        if self._shortcut is not None and self._shortcut.was_taken():
-            reply.wrote = True
+        self.settle()
         if self._is_events and joiner and joiner.is_ended and connection and now - self._moved > 0:
             connection.abort()  # the message is whole, and the upstream will not end its response
 
+    def settle(self) -> None:
+        """Bring the answer's size, and the copy that is kept of it, up to date."""
+        if self._shortcut is not None and self._shortcut.settle():
+            self.exchange.reply.wrote = True
+
     def result(self, problem: UpstreamError | None) -> Result:
+        self.settle()
         try:
             if self._is_events and self.joiner is not None:
                 return self._stream_ending(self.joiner, problem)

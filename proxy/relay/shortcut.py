@@ -6,20 +6,23 @@ from proxy.http.client import ClientStream
 from proxy.providers.base import Decoder
 from proxy.stream.usage import DELTA_FRAMING, Spend
 
-# How such a chunk begins, and how long the whole of it then is. Longer ones go to the parser.
-_CHUNK_LENGTHS = {b"%x\r\nevent: content_block_delta" % size: len(b"%x" % size) + size + 4 for size in range(1024)}
+_LONGEST_READ = 1024  # a longer one goes to the parser
+# How such a chunk begins, by its whole length. Where no chunk has that length, something too long for a read of it.
+_STARTS = [bytes(_LONGEST_READ)] * _LONGEST_READ
+for _size in range(len(b"event: content_block_delta\ndata: \n\n"), _LONGEST_READ - len(b"fff\r\n\r\n")):
+    _STARTS[len(b"%x\r\n\r\n" % _size) + _size] = b"%x\r\nevent: content_block_delta\ndata: " % _size
 _CHUNK_SIZES = {b"%x" % size: size + 2 for size in range(4096)}
-_FRAMING = DELTA_FRAMING + 6
 
 
 class Shortcut:
     """For an upstream that speaks the client's format. Sending a read on as it is saves 23% of a turn's CPU."""
 
-    __slots__ = ("_client", "_decoder", "_seen", "_spend", "_write")
+    __slots__ = ("_client", "_decoder", "_sent", "_spend", "_write")
+    _FRAMING = DELTA_FRAMING + len(b"ff\r\n\r\n")
 
     def __init__(self, client: ClientStream, write: Callable[[bytes], object], decoder: Decoder, spend: Spend) -> None:
         self._client, self._write, self._decoder, self._spend = client, write, decoder, spend
-        self._seen = spend.output_characters
+        self._sent: list[bytes] = []
 
     @staticmethod
     def offer(client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
@@ -28,31 +31,36 @@ class Shortcut:
 
     def take(self, read: bytes) -> bool:
         """False, with nothing done, for any other read."""
-        start, _, rest = read.partition(b"\ndata: ")
         size = len(read)
-        if _CHUNK_LENGTHS.get(start) != size or rest.partition(b"\n")[2] != b"\n\r\n":
+        if size >= _LONGEST_READ:
+            return False
+        data = read.removeprefix(_STARTS[size])
+        if len(data) == size or data.partition(b"\n")[2] != b"\n\r\n":
             return False
         self._write(read)
-        self._spend.output_characters += size - _FRAMING
-        if (kept := self._client.kept) is not None:
-            kept += read  # its framing reads there as an unknown field and a blank line
+        self._sent.append(read)  # where it is kept, its framing reads as an unknown field and a blank line
         return True
 
-    def was_taken(self) -> bool:
-        """Since the last call."""
-        seen, self._seen = self._seen, self._spend.output_characters
-        return seen != self._seen
+    def settle(self) -> bool:
+        """Count and keep what was sent since the last call, if anything. At each read, that cost 3% of a turn."""
+        if not self._sent:
+            return False
+        sent = b"".join(self._sent)
+        self._spend.output_characters += len(sent) - len(self._sent) * self._FRAMING
+        self._sent.clear()
+        if self._client.kept is not None:
+            self._client.kept += sent
+        return True
 
 
 class _Reframing(Shortcut):
     __slots__ = ()
+    _FRAMING = DELTA_FRAMING
 
     def take(self, read: bytes) -> bool:
         size, _, rest = read.partition(b"\r\n")
         if _CHUNK_SIZES.get(size) != len(rest) or not (event := self._decoder.quick(rest[:-2])):
             return False
         self._write(b"%x\r\n%b\r\n" % (len(event), event))
-        self._spend.output_characters += len(event) - DELTA_FRAMING
-        if (kept := self._client.kept) is not None:
-            kept += event
+        self._sent.append(event)
         return True

@@ -31,6 +31,7 @@ async def send_metered(
         result = await send(leg, request, purpose, target.model, on_own_credential=on_own_credential)
         return result
     finally:
+        leg.settle()
         spend.model = decoder.model or spend.model
         if decoder.usage and not spend.is_final:
             spend.usage.update(decoder.usage)

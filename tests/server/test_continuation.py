@@ -214,3 +214,15 @@ async def test_a_conversation_can_move_between_all_formats(serve, simulate, firs
         assert not refusals
     else:  # this model binds thinking to `tools`, which differ between targets, and only its 400 can show that
         assert refusals and all("bound to a different conversation" in refusal for refusal in refusals)
+
+
+async def test_deltas_are_counted_up_to_the_moment_that_the_client_leaves(proxy, upstream):
+    start, block, *_ = stream("a")
+    text = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "x" * 400}}
+    upstream.will(sse([start, block, *[b"event: content_block_delta\ndata: %b\n\n" % dump(text)] * 20], STALL))
+    reader, writer = await proxy.raw(raw_request(dump(ADVISED)))
+    for _ in range(20):
+        await reader.readuntil(b'x"}}')
+    writer.close()
+    await eventually(lambda: not proxy.runtime.open)
+    assert await proxy.metric("tokens_total", kind="output") == pytest.approx(2000, rel=0.1)
