@@ -33,7 +33,7 @@ class Plan:
     routes: Sequence[Subject] = ROUTED
     rounds: int = 3
     sessions: int = 10
-    fleets: Sequence[int] = (250, 500, 750)
+    fleets: Sequence[int] = (100, 200, 300, 500, 750)
     delay_ms: float = 25
     rates: Sequence[float] = (25, 100, 200, 400)
     workers: Sequence[int] = (1, 2, 4)
@@ -43,7 +43,7 @@ class Plan:
     rows: int = 1_000_000
 
 
-QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(250,))
+QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(150,))
 
 
 @dataclass(frozen=True)
