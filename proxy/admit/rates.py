@@ -9,7 +9,6 @@ import fcntl
 import hashlib
 import mmap
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -156,6 +155,6 @@ def _shared(shape: type[_Array]) -> _Array:
 
 
 def _nameless_file() -> IO[bytes]:
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # conda builds Python without it
         return open(os.memfd_create("seamline-rates"), "wb")
     return tempfile.TemporaryFile()
