@@ -1,8 +1,8 @@
 """What a model's tokens cost: the built-in table, under the config's `[prices]`."""
 
+import datetime
 import re
 from collections.abc import Sequence
-from datetime import date
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -30,7 +30,7 @@ class _Listed(Struct, forbid_unknown_fields=True):
 
 
 class _Table(Struct, forbid_unknown_fields=True):
-    date: date
+    date: datetime.date
     sources: list[str]
     unknown: str
     web_search: float
