@@ -23,7 +23,7 @@ class Sqlite(Database):
                 path.touch(0o600)
             self._inode = path.stat().st_ino
             self._connection = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode=rw", _LOCK_WAIT_SECONDS, isolation_level=None, uri=True
+                f"{path.absolute().as_uri()}?mode=rw", timeout=_LOCK_WAIT_SECONDS, isolation_level=None, uri=True
             )
         except OSError as error:
             raise UnavailableError(f"{path}: {error.strerror}.") from None
