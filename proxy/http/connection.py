@@ -238,7 +238,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.small_outline, self.is_behind = None, False
         del self._parser.connection
         if self.source is not None:
-            self.source.bypass = None
+            self.source.use_bypass(None)
 
     def _parse(self, data: bytes) -> None:
         self._parser.data_received(data)

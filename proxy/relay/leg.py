@@ -68,7 +68,7 @@ class Leg(Receiver):
             if not self._peeks:
                 self._commit()
 
-    def receive(self, data: bytes, is_last: bool) -> None:
+    def receive(self, data: bytes, is_last: bool) -> Shortcut | None:
         joiner, connection = self.joiner, self.connection
         self.settle()
         try:
@@ -76,7 +76,7 @@ class Leg(Receiver):
                 data = self._inflate(self._inflater, data)
             if not self._is_events or joiner is None or connection is None:
                 self._wait(data)
-                return
+                return None
             # The last write waits for the end of the response, which then shares its packet.
             self._deliver(joiner, self._decoder.feed(data), flush=not is_last)
         except EventTooLargeError:
@@ -85,26 +85,30 @@ class Leg(Receiver):
         except zlib.error:
             raise UpstreamError("cut", "sent a compressed answer that is damaged") from None
         if is_last:
-            return
+            return None
         if joiner.error is not None:
             connection.abort()
         elif self.is_committed and joiner.passes_deltas and self._inflater is None:
-            self._shortcut = self._shortcut or Shortcut.offer(self.client, self._decoder, joiner.spend)
-            connection.bypass = self._shortcut.take if self._shortcut else None
+            self._shortcut = self._shortcut or Shortcut.offer(connection, self.client, self._decoder, joiner.spend)
+            return self._shortcut
+        return None
 
     def tick(self, now: float) -> None:
+        if self.settle():
+            self._moved = now
         super().tick(now)
         joiner, connection = self.joiner, self.connection
         if self._peeks and now - self._moved > 0:
             self._commit()
-        self.settle()
         if self._is_events and joiner and joiner.is_ended and connection and now - self._moved > 0:
             connection.abort()  # the message is whole, and the upstream will not end its response
 
-    def settle(self) -> None:
-        """Bring the answer's size, and the copy that is kept of it, up to date."""
-        if self._shortcut is not None and self._shortcut.settle():
-            self.exchange.reply.wrote = True
+    def settle(self) -> bool:
+        """Bring the answer's size, and the copy that is kept of it, up to date. False if they were."""
+        if self._shortcut is None or not self._shortcut.settle():
+            return False
+        self.exchange.reply.wrote = True
+        return True
 
     def result(self, problem: UpstreamError | None) -> Result:
         self.settle()

@@ -9,7 +9,7 @@ from proxy.http.exchange import Exchange
 from proxy.observe.record import Attempt, milliseconds
 from proxy.providers.base import CredentialError, Outbound, Provider
 from proxy.relay.results import Failure, Refused, Result
-from proxy.upstream.connection import Connection, UpstreamError
+from proxy.upstream.connection import Bypass, Connection, UpstreamError
 from proxy.wire.headers import Headers
 from proxy.wire.splice import Buffer
 
@@ -37,7 +37,7 @@ class Receiver:
     def receive_head(self, headers: Headers, named: dict[bytes, bytes]) -> None:
         raise NotImplementedError
 
-    def receive(self, data: bytes, is_last: bool) -> None:
+    def receive(self, data: bytes, is_last: bool) -> Bypass | None:
         raise NotImplementedError
 
     def result(self, problem: UpstreamError | None) -> Result:
@@ -48,19 +48,19 @@ class Receiver:
         self.connection, self._moved = connection, 0.0
         self.exchange.connection.follow(connection)
 
-    def on_head(self, status: int, headers: Headers) -> None:
-        named = dict(headers)
+    def on_head(self, status: int, headers: Headers, named: dict[bytes, bytes]) -> None:
         request_id = named.get(b"request-id") or named.get(b"x-request-id") or named.get(b"x-amzn-requestid") or b""
         self.status, self.request_id = status, request_id[:100].decode("latin-1")
         self.receive_head(headers, named)
 
-    def on_data(self, data: bytes, is_last: bool) -> None:
-        self.receive(data, is_last)
+    def on_data(self, data: bytes, is_last: bool) -> Bypass | None:
+        bypass = self.receive(data, is_last)
         self._uncounted += len(data)
         if self._uncounted > _COUNTED_EVERY:
             self._uncounted, self._is_counted = 0, True
             if not self.exchange.hold_answer(held := self.held) and held > _COUNTED_EVERY:
                 raise ApiError(529, "Seamline holds too many answers that have not been read. Try again shortly.")
+        return bypass
 
     def tick(self, now: float) -> None:
         connection, patience = self.connection, self.exchange.table.server.upstream_timeout_seconds

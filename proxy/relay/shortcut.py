@@ -5,6 +5,7 @@ from collections.abc import Callable
 from proxy.http.client import ClientStream
 from proxy.providers.base import Decoder
 from proxy.stream.usage import DELTA_FRAMING, Spend
+from proxy.upstream.connection import Bypass, Connection
 
 _LONGEST_READ = 1024  # a longer one goes to the parser
 # How such a chunk begins, by its whole length. Where no chunk has that length, something too long for a read of it.
@@ -14,32 +15,32 @@ for _size in range(len(b"event: content_block_delta\ndata: \n\n"), _LONGEST_READ
 _CHUNK_SIZES = {b"%x" % size: size + 2 for size in range(4096)}
 
 
-class Shortcut:
+class Shortcut(Bypass):
     """For an upstream that speaks the client's format. Sending a read on as it is saves 23% of a turn's CPU."""
 
     __slots__ = ("_client", "_decoder", "_sent", "_spend", "_write")
     _FRAMING = DELTA_FRAMING + len(b"ff\r\n\r\n")
 
-    def __init__(self, client: ClientStream, write: Callable[[bytes], object], decoder: Decoder, spend: Spend) -> None:
-        self._client, self._write, self._decoder, self._spend = client, write, decoder, spend
+    def __init__(
+        self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
+    ) -> None:
+        super().__init__(source)
+        self._write, self._client, self._decoder, self._spend = write, client, decoder, spend
         self._sent: list[bytes] = []
 
     @staticmethod
-    def offer(client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
-        write = client.chunk_writer
-        return None if write is None else (_Reframing if decoder.reframes else Shortcut)(client, write, decoder, spend)
+    def offer(source: Connection, client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
+        kind, write = _Reframing if decoder.reframes else Shortcut, client.chunk_writer
+        return None if write is None else kind(source, write, client, decoder, spend)
 
-    def take(self, read: bytes) -> bool:
-        """False, with nothing done, for any other read."""
-        size = len(read)
-        if size >= _LONGEST_READ:
-            return False
-        data = read.removeprefix(_STARTS[size])
-        if len(data) == size or data.partition(b"\n")[2] != b"\n\r\n":
-            return False
-        self._write(read)
-        self._sent.append(read)  # where it is kept, its framing reads as an unknown field and a blank line
-        return True
+    def data_received(self, data: bytes) -> None:
+        size = len(data)
+        rest = data.removeprefix(_STARTS[size]) if size < _LONGEST_READ else data
+        if len(rest) < size and rest.partition(b"\n")[2] == b"\n\r\n":
+            self._write(data)
+            self._sent.append(data)  # where it is kept, its framing reads as an unknown field and a blank line
+        else:
+            self.decline(data)
 
     def settle(self) -> bool:
         """Count and keep what was sent since the last call, if anything. At each read, that cost 3% of a turn."""
@@ -57,10 +58,10 @@ class _Reframing(Shortcut):
     __slots__ = ()
     _FRAMING = DELTA_FRAMING
 
-    def take(self, read: bytes) -> bool:
-        size, _, rest = read.partition(b"\r\n")
-        if _CHUNK_SIZES.get(size) != len(rest) or not (event := self._decoder.quick(rest[:-2])):
-            return False
-        self._write(b"%x\r\n%b\r\n" % (len(event), event))
-        self._sent.append(event)
-        return True
+    def data_received(self, data: bytes) -> None:
+        size, _, rest = data.partition(b"\r\n")
+        if _CHUNK_SIZES.get(size) == len(rest) and (event := self._decoder.quick(rest[:-2])):
+            self._write(b"%x\r\n%b\r\n" % (len(event), event))
+            self._sent.append(event)
+        else:
+            self.decline(data)

@@ -9,7 +9,7 @@ import re
 from proxy.stream.message import MESSAGE_STOP, Json, as_object, merge_usage
 from proxy.stream.pairing import Pairing, Watch
 from proxy.stream.usage import DELTA_FRAMING, Spend, total_usage
-from proxy.wire.sse import EventBuffer, encode_event, event_name, next_event
+from proxy.wire.sse import CR, EventBuffer, encode_event, event_name, next_event
 from proxy.wire.text import read_object
 
 # At each event, what needs no decoding while the open block is plain: a run of its deltas, its usual stop and pings;
@@ -81,7 +81,7 @@ class Joiner:
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
         blocks, out = self.blocks, []
-        start, size, is_usual = 0, len(events), b"\r" not in events
+        start, size, is_usual = 0, len(events), CR not in events
         while start < size and self.error is None:
             found = _NEXT.match(events, start) if is_usual and blocks.is_plain and not self.is_held else None
             kind = found and found.lastindex

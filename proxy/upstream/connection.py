@@ -1,7 +1,6 @@
 """One HTTP/1.1 connection to a provider. Response bytes go to a listener straight from `data_received`."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Protocol, cast
 
 import httptools
@@ -24,48 +23,52 @@ class UpstreamError(Exception):
 class Listener(Protocol):
     def on_connection(self, connection: "Connection") -> None: ...
 
-    def on_head(self, status: int, headers: Headers) -> None: ...
+    def on_head(self, status: int, headers: Headers, named: dict[bytes, bytes]) -> None: ...
 
-    def on_data(self, data: bytes, is_last: bool) -> None:
-        """Called once for each read after the head, with no data if the read held none."""
+    def on_data(self, data: bytes, is_last: bool) -> "Bypass | None":
+        """Called once for each read after the head, with no data if the read held none. It may offer a bypass."""
+
+
+class Bypass(asyncio.Protocol):
+    """Gets a connection's reads in its place, while its parser is between two chunks.
+
+    A subclass may take a read that is whole chunks, and must `decline` any other.
+    """
+
+    __slots__ = ("_connection",)
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+
+    def decline(self, data: bytes) -> None:
+        self._connection.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._connection.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.connection_lost(exc)
 
 
 class Connection(asyncio.Protocol):
     __slots__ = (
-        "_done",
-        "_has_length",
-        "_head_bytes",
-        "_headers",
-        "_heard",
-        "_is_chunked",
-        "_is_complete",
-        "_is_head_only",
-        "_listener",
-        "_parser",
-        "_pieces",
-        "_request",
-        "_status",
-        "_unsent",
-        "_writable",
-        "bypass",
-        "has_answered",
-        "idle_since",
-        "is_paused",
-        "is_reusable",
-        "on_body",
-        "transport",
+        "_bypass", "_done", "_has_length", "_head_bytes", "_headers", "_heard", "_is_chunked", "_is_complete",
+        "_is_head_only", "_listener", "_loop", "_parser", "_pieces", "_request", "_status", "_unsent", "_writable",
+        "has_answered", "idle_since", "is_paused", "is_reusable", "on_body", "transport",
     )  # fmt: skip
 
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
         self._writable: asyncio.Future[None] | None = None
         self._done: asyncio.Future[Exception | None] | None = None
-        # A listener may set this after any read. While the parser is between two chunks it is offered each read
-        # first, and may take one that is whole chunks. Once it declines, it is cleared.
-        self.bypass: Callable[[bytes], bool] | None = None
+        self._bypass: Bypass | None = None
         self._heard = False  # a flag, since a clock read for each event would cost more
         self._unsent = 0
         self.is_paused = False
@@ -78,7 +81,7 @@ class Connection(asyncio.Protocol):
         `request` is emptied at the response's first byte, after which it can never be sent again.
         """
         self._listener, self._request, self._is_head_only = listener, request, head_only
-        self._done = asyncio.get_running_loop().create_future()
+        self._done = self._loop.create_future()
         self._headers: Headers = []
         self._status = self._head_bytes = 0
         self._is_chunked = self._has_length = self._is_complete = self.has_answered = False
@@ -96,7 +99,7 @@ class Connection(asyncio.Protocol):
         return self._listener is not None
 
     def has_moved(self) -> bool:
-        """Since the last call, it was read from or took more of the request; or the wait is not the peer's doing."""
+        """Since the last call, it parsed a read or took more of the request; or the wait is not the peer's doing."""
         unsent = 0 if self.has_answered else self.transport.get_write_buffer_size()
         has_moved = self._heard or self.is_paused or unsent != self._unsent
         self._heard, self._unsent = False, unsent
@@ -118,15 +121,16 @@ class Connection(asyncio.Protocol):
         self._finish(error)
         self.transport.abort()
 
+    def use_bypass(self, bypass: Bypass | None) -> None:
+        if bypass is not self._bypass:
+            self._bypass = bypass
+            self.transport.set_protocol(bypass or self)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._heard = True
-        if (bypass := self.bypass) is not None:
-            if bypass(data):
-                return
-            self.bypass = None
         try:
             self._parse(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -155,24 +159,23 @@ class Connection(asyncio.Protocol):
             return
         if not had_head:
             headers, self._headers = self._headers, []
-            listener.on_head(self._status, headers)
+            named = dict(headers)
+            self._has_length = b"content-length" in named
+            self._is_chunked = named.get(b"transfer-encoding", b"").strip().lower().endswith(b"chunked")
+            listener.on_head(self._status, headers, named)
         body = b"".join(self._pieces)
         self._pieces.clear()
-        listener.on_data(body, self._is_complete)
+        bypass = listener.on_data(body, self._is_complete)
         if self._is_complete:
             self._finish(None)
-        elif not (self._is_chunked and len(body) >= 16 and data.endswith(body[-16:] + b"\r\n")):
-            # Only if the read ended on a chunk's closing CRLF is the parser between chunks, and safe to bypass.
-            self.bypass = None
+        else:
+            # Only if the read ended on a chunk's closing CRLF is the parser between chunks.
+            is_safe = self._is_chunked and len(body) >= 16 and data.endswith(body[-16:] + b"\r\n")
+            self.use_bypass(bypass if is_safe else None)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:  # trailers are dropped
-            name = name.lower()
-            self._headers.append((name, value))
-            if name == b"content-length":
-                self._has_length = True
-            elif name == b"transfer-encoding":
-                self._is_chunked = value.strip().lower().endswith(b"chunked")
+            self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
@@ -190,7 +193,7 @@ class Connection(asyncio.Protocol):
         self._is_complete = bool(self._status)
 
     def pause_writing(self) -> None:
-        self._writable = asyncio.get_running_loop().create_future()
+        self._writable = self._loop.create_future()
 
     def resume_writing(self) -> None:
         writable, self._writable = self._writable, None
@@ -210,9 +213,10 @@ class Connection(asyncio.Protocol):
             )
 
     def _finish(self, error: Exception | None) -> None:
-        self._listener = self.bypass = None
-        self._request = []
-        self.resume_writing()
+        self._listener, self._request = None, []
+        self.use_bypass(None)
+        if self._writable is not None:
+            self.resume_writing()
         done, self._done = self._done, None
         if done is not None and not done.done():
             done.set_result(error)

@@ -111,7 +111,7 @@ class _TunnelAnswer:
     def on_connection(self, connection: Connection) -> None:
         pass
 
-    def on_head(self, status: int, headers: Headers) -> None:
+    def on_head(self, status: int, headers: Headers, named: dict[bytes, bytes]) -> None:
         self.status = status
 
     def on_data(self, data: bytes, is_last: bool) -> None:

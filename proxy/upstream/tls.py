@@ -92,12 +92,12 @@ class Tls(asyncio.Protocol, asyncio.Transport):
     def connection_lost(self, exc: Exception | None) -> None:
         if exc is not None and self._handshake is None and (unread := last_words(self._below)):
             self.data_received(unread)
-        # It holds this object, and the cycle would keep the session's buffers until a collection.
-        above, self._above = self._above, asyncio.Protocol()
         if self._handshake is None:
-            above.connection_lost(self._error or exc)
+            self._above.connection_lost(self._error or exc)
         elif not self._handshake.done():
             self._handshake.set_exception(self._error or exc or ConnectionResetError())
+        # It holds this object, and the cycle would keep the session's buffers until a collection.
+        self._above = asyncio.Protocol()
 
     def write(self, data: Any) -> None:
         self.writelines((data,))

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+# As numbers, since `in` tries a needle of bytes as one first, and the exception costs more than the search.
+CR, _LF = b"\r\n"
 _TWO_LINE_ENDS = (b"\n\n", b"\n\r", b"\r\r")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
 # The bound keeps a run that has no LF from being scanned to its end for each event.
@@ -47,7 +49,7 @@ class EventBuffer:
 
 def next_event(events: bytes, start: int) -> tuple[bytes, bytes]:
     """The event at `start`, and its data."""
-    if (simple := _SIMPLE_EVENT.match(events, start)) and b"\r" not in (event := simple[0]):
+    if (simple := _SIMPLE_EVENT.match(events, start)) and CR not in (event := simple[0]):
         return event, simple[1]
     blank = _BLANK_LINE.search(events, start)
     event = events[start : blank.end() if blank else None]
@@ -56,10 +58,10 @@ def next_event(events: bytes, start: int) -> tuple[bytes, bytes]:
 
 def each_data(events: bytes) -> list[bytes]:
     """The data of each event, for a reader that passes none of them on."""
-    if b"\r" in events:
+    if CR in events:
         events = events.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return [
-        event[6:] if event.startswith(b"data: ") and b"\n" not in event else b"\n".join(_values(event, b"data:"))
+        event[6:] if event.startswith(b"data: ") and _LF not in event else b"\n".join(_values(event, b"data:"))
         for event in events.split(b"\n\n")
         if event
     ]
