@@ -155,6 +155,15 @@ async def test_old_rows_go_and_their_daily_totals_stay(start, location, stack, m
     assert await ledger.read(lambda db: db.query("SELECT session FROM sessions")) == [("new",)]
 
 
+async def test_a_row_wakes_an_idle_writer(start, stack, tmp_path, witness):
+    ledger = start(tmp_path / "ledger.db")
+    stack.callback(asyncio.create_task(ledger.run()).cancel)
+    for count in 1, 2:
+        await asyncio.sleep(0.2)
+        ledger.add([row()])
+        await eventually(lambda count=count: len(witness.rows) == count)
+
+
 async def test_the_private_ledger_keeps_to_its_size(start, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_ROWS_IN_A_DELETION", 150)
     ledger = start(tmp_path / "ledger.db", 1_000_000)
