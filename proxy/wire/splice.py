@@ -19,6 +19,8 @@ _TOKEN = re.compile(_STRING + rb"|([\[{])|([\]}])")
 _MEMBER = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb')\s*+:\s*+("[^"\\]{0,80}+"|[-+.\w]*+)')
 _ITEM_LEAD = re.compile(rb"\s*+[\[,]\s*+")
 
+_BACKSLASH = ord("\\")  # `in` finds a number several times faster than one byte
+
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 decode_items = msgspec.json.Decoder(list[Raw]).decode
 encode = msgspec.json.encode
@@ -54,7 +56,7 @@ def scan_members(source: bytes, find_end: Callable[[str, int], int], most: float
     position = 0
     while len(members) <= most and (found := _MEMBER.match(source, position)):
         quoted = found[1]
-        key = msgspec.json.decode(quoted) if b"\\" in quoted else quoted[1:-1].decode()
+        key = msgspec.json.decode(quoted) if _BACKSLASH in quoted else quoted[1:-1].decode()
         start, position = found.span(2)
         if start == position:
             position = find_end(key, start)
