@@ -33,8 +33,8 @@ class _Parser(web.RequestHandler):
     connection: "ClientConnection"
 
     @property
-    def has_request(self) -> bool:
-        return bool(self._messages)
+    def heads_read(self) -> int:
+        return self._request_count
 
     @property
     def is_garbled(self) -> bool:
@@ -75,8 +75,8 @@ class _Parser(web.RequestHandler):
 
 class ClientConnection(asyncio.BufferedProtocol):
     __slots__ = (
-        "_body", "_filled", "_has_head", "_heard", "_is_held", "_moved", "_parser", "_room", "_unsent", "_waiter",
-        "address", "identity", "is_behind", "is_uploading", "peers", "small_outline", "source", "transport",
+        "_begun", "_body", "_filled", "_has_head", "_heard", "_is_held", "_moved", "_parser", "_room", "_unsent",
+        "_waiter", "address", "identity", "is_behind", "is_uploading", "peers", "small_outline", "source", "transport",
     )  # fmt: skip
 
     def __init__(self, server: web.Server, peers: set["ClientConnection"]) -> None:
@@ -100,7 +100,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._room: memoryview | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._has_head = self._heard = True  # a new connection owes a request
-        self._filled = self._unsent = 0
+        self._begun = self._filled = self._unsent = 0
         self._moved = 0.0
 
     @staticmethod
@@ -109,6 +109,7 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def begin(self, body: StreamReader) -> None:
         self._body = body
+        self._begun += 1
 
     def end(self) -> None:
         self._body, self._has_head, self._heard = None, False, True
@@ -246,7 +247,7 @@ class ClientConnection(asyncio.BufferedProtocol):
             self.check_framing()
             return
         self._has_head = True
-        if len(data) >= len(_SHARED_FOR_HEADS) and self._parser.has_request:
+        if len(data) >= len(_SHARED_FOR_HEADS) and self._parser.heads_read > self._begun:
             # More is waiting. The request will say where it goes, once it has been admitted.
             self._is_held = True
             self.transport.pause_reading()

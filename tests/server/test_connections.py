@@ -1,6 +1,7 @@
 """The client's connection: reading bodies, framing, timeouts and TLS."""
 
 import asyncio
+import os
 import socket
 import ssl
 
@@ -9,6 +10,7 @@ import pytest
 import trustme
 
 from proxy.config.problems import ConfigError
+from proxy.http.connection import ClientConnection
 from tests.support.blocks import ask, dump, human
 from tests.support.events import message
 from tests.support.proxies import eventually, raw_request
@@ -34,6 +36,24 @@ async def test_large_bodies_arrive_whole_however_they_are_cut_or_pipelined(proxy
         await asyncio.sleep(0.001)
     assert [await read_answer(reader) for _ in bodies] == [200] * 4
     assert [seen.body for seen in upstream.seen] == bodies
+    writer.close()
+
+
+async def test_a_large_body_is_not_read_in_small_pieces_however_soon_it_follows_its_head(proxy, monkeypatch):
+    parsed, parse = [], ClientConnection._parse
+    monkeypatch.setattr(ClientConnection, "_parse", lambda self, data: (parsed.append(len(data)), parse(self, data)))
+    body = dump(ask(human("a" * 60_000)))
+    reader, writer = await proxy.raw(raw_request(dump(ask())))
+    assert await read_answer(reader) == 200
+    client = socket.socket(fileno=os.dup(writer.get_extra_info("socket").fileno()))  # writes without the loop's delay
+    for turns_of_the_loop in range(4):
+        parsed.clear()
+        client.sendall(raw_request(body).removesuffix(body))
+        for _ in range(turns_of_the_loop):
+            await asyncio.sleep(0)
+        client.sendall(body)
+        assert await read_answer(reader) == 200 and len(parsed) <= 3
+    client.close()
     writer.close()
 
 
