@@ -126,7 +126,7 @@ class ClientConnection(asyncio.BufferedProtocol):
     def whole_body(self) -> bytes:
         """One that came with its head. `read_nowait` would also run the parser and the transport's flow control."""
         assert self._body is not None
-        if self._parser._reading_paused or not self._body.total_bytes:
+        if self._parser._reading_paused or not self._body.total_bytes:  # an empty body has no buffer
             return self._body.read_nowait()
         pieces = self._body._buffer
         body = b"".join(pieces)

@@ -102,7 +102,7 @@ class Ledger:
         prune_at = 0.0
         while True:
             if not (self._batch or self._waiting):
-                # Timed from a batch's first row, a third fewer transactions are needed: 2% of a request's CPU.
+                # Timed from a batch's first row, a quarter fewer transactions are needed: 1 to 2% of a request's CPU.
                 self._has_rows.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(prune_at - time.monotonic()):

@@ -1,8 +1,7 @@
 """Keeps cache markers within the API's count and in its order."""
 
 from collections import defaultdict
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from proxy.outline import model as m
 from proxy.outline.blocks import read_block
@@ -14,7 +13,7 @@ from proxy.wire.splice import edit_array, edit_object, field, items
 _MOST_MARKERS = 4
 
 
-class _Site(Struct, frozen=True, gc=False):
+class _Site(NamedTuple):
     ttl: str
     member: str
     position: int = 0  # of the tool, system block or message
@@ -24,7 +23,7 @@ class _Site(Struct, frozen=True, gc=False):
 
 def mend_cache_markers(draft: Draft) -> int:
     sites = _sites(draft)
-    if len(sites) <= _MOST_MARKERS and len({site.ttl for site in sites}) < 2:
+    if len(sites) < 2:
         return 0
     # An early message marker adds the least: a later one covers the same prefix.
     by_worth = sorted(sites, key=lambda site: site.member != "messages") if len(sites) > _MOST_MARKERS else []

@@ -215,8 +215,7 @@ class Connection(asyncio.Protocol):
     def _finish(self, error: Exception | None) -> None:
         self._listener, self._request = None, []
         self.use_bypass(None)
-        if self._writable is not None:
-            self.resume_writing()
+        self.resume_writing()
         done, self._done = self._done, None
         if done is not None and not done.done():
             done.set_result(error)
