@@ -22,8 +22,8 @@ from bench.report.tables import comparison, differences, tables
 from bench.scenarios import Load
 from bench.subjects import BenchError, Subject
 from bench.suite import FORMAT, QUICK, SCENARIOS, Plan, Results, Suite
+from proxy.app.process.system import raise_descriptor_limit, run_loop
 from proxy.config.urls import parse_url
-from proxy.process.system import raise_descriptor_limit, run_loop
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 150)

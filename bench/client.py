@@ -10,7 +10,7 @@ import httptools
 
 from bench.agents import MODEL, STAMP, Order
 from proxy.config.urls import BaseUrl
-from proxy.outline.advisor_shape import BETA
+from proxy.messages.outline.advisor_shape import BETA
 
 
 class BadReplyError(Exception):

@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.agents import Agent
 from bench.client import BadReplyError, Connection
 from bench.subjects import COMBO, Lab, Running
-from proxy.ledger.store import Store
-from proxy.upstream.pool import IDLE_SECONDS
+from proxy.money.ledger.store import Store
+from proxy.net.pool import IDLE_SECONDS
 
 _MEMORY_CAP = 1024**3
 _TIMEOUT_SECONDS = 4

@@ -14,10 +14,10 @@ from bench.agents import MODEL, Agent
 from bench.client import Connection, Endpoint
 from bench.scenarios import Row
 from bench.subjects import NATIVE, BenchError, Lab, Subject
-from proxy.ledger import rows as ledger
-from proxy.ledger.store import Store
-from proxy.ledger.units import micros, moment, new_id
-from proxy.ledger.writing import write_rows
+from proxy.money.ledger import rows as ledger
+from proxy.money.ledger.store import Store
+from proxy.money.ledger.writing import write_rows
+from proxy.money.units import micros, moment, new_id
 
 _DAYS = 30
 _KEYS = 40

@@ -13,7 +13,7 @@ from bench.agents import Agent
 from bench.client import Connection, Endpoint
 from bench.scenarios import Load, Row
 from bench.subjects import NATIVE, Lab
-from proxy.process.system import run_loop
+from proxy.app.process.system import run_loop
 
 _PROCESSES_FOR_A_WORKER = 3
 _gates: list[Barrier] = []

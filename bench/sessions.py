@@ -10,7 +10,7 @@ import aiohttp
 from bench.agents import MODEL
 from bench.client import Endpoint
 from bench.scenarios import Row
-from proxy.outline.advisor_shape import BETA
+from proxy.messages.outline.advisor_shape import BETA
 
 Json = dict[str, Any]
 

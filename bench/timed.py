@@ -14,16 +14,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from proxy.cli.main import main
+from proxy.app.cli.main import main
 
 WAYS_IN = {
-    "proxy.ledger.clerk:Clerk._do_next": "ledger",  # all that the writer's thread does
-    "proxy.ledger.bills:bill": "ledger",
-    "proxy.ledger.ledger:Ledger.add": "ledger",
+    "proxy.money.ledger.db_thread:DbThread._do_next": "ledger",  # all that the writer's thread does
+    "proxy.money.bills:bill": "ledger",
+    "proxy.money.ledger.ledger:Ledger.add": "ledger",
     "proxy.observe.recorder:Recorder._row": "ledger",
     "proxy.observe.recorder:Recorder.written": "ledger",
-    "proxy.misses.turn:fingerprint": "cache diagnosis",
-    "proxy.ledger.threads:Threads.write": "cache diagnosis",
+    "proxy.money.cache.fingerprint:fingerprint": "cache diagnosis",
+    "proxy.money.ledger.recent_turns:RecentTurns.write": "cache diagnosis",
 }
 
 

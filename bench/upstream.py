@@ -13,9 +13,9 @@ from typing import cast
 import httptools
 
 from bench.agents import MODEL, STAMP, Order, stamp
-from proxy.process.system import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.app.process.system import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.messages.wire.sse import encode_event
 from proxy.simulator.clouds import aws_frame
-from proxy.wire.sse import encode_event
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _BEDROCK_HEAD = _HEAD.replace(b"text/event-stream", b"application/vnd.amazon.eventstream")

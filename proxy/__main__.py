@@ -1,3 +1,3 @@
-from proxy.cli.main import main
+from proxy.app.cli.main import main
 
 main()

@@ -5,10 +5,15 @@ import os
 import pytest
 from hypothesis import settings
 
-from proxy.process.system import listen
+from proxy.app.process.system import listen
 from proxy.simulator.server import Simulator
+from tests.support.claude import claude
+from tests.support.clouds import cloud_environment
+from tests.support.ledgers import db, location, postgres
 from tests.support.proxies import child_proxy, in_process_proxy
 from tests.support.upstream import ScriptedUpstream
+
+__all__ = ["claude", "cloud_environment", "db", "location", "postgres"]
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=10_000, deadline=None, database=None)

@@ -18,18 +18,18 @@ import atheris
 from msgspec.structs import replace
 
 with atheris.instrument_imports(include=["proxy"], exclude=["proxy.simulator"]):
-    from proxy.errors import ApiError
-    from proxy.outline.read import MisfitError, read_request
-    from proxy.providers.bedrock import Frames
-    from proxy.repairs.healing import HEALS, Refusal, diagnose
-    from proxy.repairs.session_file import mend_session
-    from proxy.stream.joiner import Joiner
-    from proxy.stream.message import assemble
-    from proxy.stream.pairing import Watch
-    from proxy.translate.formats import FORMATS
-    from proxy.wire import pictures
-    from proxy.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
-    from tests.cli.test_mend import MINTED, saved, session
+    from proxy.messages.errors import ApiError
+    from proxy.messages.outline.read import MisfitError, read_request
+    from proxy.messages.repairs.healing import HEALS, Refusal, diagnose
+    from proxy.messages.repairs.session_file import mend_session
+    from proxy.messages.stream.joiner import Joiner
+    from proxy.messages.stream.message import assemble
+    from proxy.messages.stream.pairing import Watch
+    from proxy.messages.wire import pictures
+    from proxy.messages.wire.splice import decode_items, edit_array, edit_object, fields, items, value_end
+    from proxy.routing.providers.bedrock import Frames
+    from proxy.routing.translate.formats import FORMATS
+    from tests.app.cli.test_mend import MINTED, saved, session
     from tests.support.blocks import advises, asks, png, say, searched, thought, tool_use
     from tests.support.events import chat_stream, openai_stream, stream
     from tests.support.frames import exception_frame, frame, framed, strings
@@ -115,7 +115,7 @@ def image_files(data):
 def outline(data, previous=None):
     with contextlib.suppress(ApiError, MisfitError):
         read, surrogates = read_request(data, previous)
-        return replace(read, most_blocks=0), surrogates
+        return replace(read, block_count_bound=0), surrogates
 
 
 def events(data):

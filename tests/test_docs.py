@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from proxy.config import schema
+from proxy.messages.reasons import ADVISOR_DECISIONS
+from proxy.messages.repairs.healing import HEALS
+from proxy.messages.repairs.rules import RULE_NAMES
 from proxy.observe.metrics import Metrics
-from proxy.policy.advisor import DECISIONS
-from proxy.repairs.healing import HEALS
-from proxy.repairs.rules import RULE_NAMES
 from tests.support.proxies import SEAMLINE, clean_environment
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +22,7 @@ def test_every_public_name_is_documented():
     names = {
         "configuration": [key for section in SECTIONS for key in section.__struct_fields__],
         "repairs": [*RULE_NAMES, *(heal.cause for heal in HEALS)],
-        "advisor": DECISIONS,
+        "advisor": ADVISOR_DECISIONS,
         "monitoring": [
             *re.findall(r"# TYPE (\w+)", Metrics().render().decode()),
             *re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yml").read_text()),

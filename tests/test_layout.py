@@ -5,16 +5,24 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-# A layer may import only from those before it.
-LAYERS = """errors marks wire outline config repairs stream translate providers routing policy misses state upstream
-ledger observe admit runtime http relay turn admin routes process cli"""
-PURE = ("errors", "marks", "wire", "outline", "repairs", "stream", "translate", "routing", "policy", "misses")
+PACKAGE = Path(__file__).parents[1] / "proxy"
+FLOORS = {
+    "messages": 1,
+    "config": 1,
+    "simulator": 1,
+    "routing": 2,
+    "money": 2,
+    "net": 2,
+    "observe": 3,
+    "serve": 4,
+    "app": 5,
+}
+PURE = ("messages", "routing/translate", "routing/policy", "money/cache")
 INPUT_OUTPUT = {"asyncio", "socket", "ssl", "os", "pathlib", "aiohttp", "httptools", "redis", "logging"}
 
 
-def imports(layer):
-    for path in [*ROOT.glob(f"proxy/{layer}.py"), *ROOT.glob(f"proxy/{layer}/*.py")]:
+def imports(folder):
+    for path in (PACKAGE / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -22,20 +30,23 @@ def imports(layer):
                 yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def own_imports(layer):
-    return {name[1] for name in imports(layer) if name[0] == "proxy"} - {layer, "__version__"}
+def test_every_module_is_in_an_area():
+    found = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert found == {*FLOORS, "__init__.py", "__main__.py"}
 
 
-@pytest.mark.parametrize("layer", LAYERS.split())
-def test_imports_run_one_way(layer):
-    allowed = LAYERS.split()[: LAYERS.split().index(layer)] + (["simulator"] if layer in ("admin", "cli") else [])
-    assert list(imports(layer)) and own_imports(layer) <= set(allowed)
+@pytest.mark.parametrize("area", FLOORS)
+def test_an_area_imports_only_from_lower_floors(area):
+    used = {name[1] for name in imports(area) if name[0] == "proxy"} - {area, "__version__"}
+    assert {other for other in used if FLOORS[other] >= FLOORS[area]} == set()
 
 
-@pytest.mark.parametrize("layer", PURE)
-def test_protocol_logic_does_no_input_or_output(layer):
-    assert not {name[0] for name in imports(layer)} & INPUT_OUTPUT
+@pytest.mark.parametrize("folder", PURE)
+def test_protocol_logic_does_no_input_or_output(folder):
+    used = {name[0] for name in imports(folder)}
+    assert used and not used & INPUT_OUTPUT
 
 
-def test_the_simulator_shares_no_code_with_what_it_judges():
-    assert list(imports("simulator")) and not own_imports("simulator")
+def test_only_the_program_uses_the_simulator():
+    users = {area for area in FLOORS if ["proxy", "simulator"] in [name[:2] for name in imports(area)]}
+    assert users == {"app", "simulator"}

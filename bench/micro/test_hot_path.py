@@ -3,9 +3,9 @@
 import pytest
 
 from bench.agents import Agent
-from proxy.outline.read import read_request
-from proxy.stream.joiner import Joiner
-from proxy.stream.pairing import Watch
+from proxy.messages.outline.read import read_request
+from proxy.messages.stream.joiner import Joiner
+from proxy.messages.stream.pairing import Watch
 from tests.support.events import stream
 from tests.support.mending import plan
 

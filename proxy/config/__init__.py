@@ -1,1 +1,1 @@
-"""The config file: its shape, reading it, and editing it."""
+"""A file becomes a checked `Config`."""

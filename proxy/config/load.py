@@ -1,5 +1,6 @@
 """Builds a checked `Config` from a file's text, the environment and the flags. Flags win, then variables."""
 
+import json
 import os
 import re
 import tomllib
@@ -17,7 +18,6 @@ from proxy.config.clouds import complete_provider
 from proxy.config.problems import ConfigError, check_shape, check_value, nearest
 from proxy.config.schema import ANTHROPIC_URL, Config, Provider, Server
 from proxy.config.urls import looks_like_url, parse_url
-from proxy.wire.text import decode_file
 
 BUILT_IN_PROVIDER = "anthropic"
 # Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
@@ -95,7 +95,8 @@ def _parse(text: str, environ: Mapping[str, str], overrides: Mapping[str, Any]) 
 
 def _read_text(path: Path, label: str) -> str:
     try:
-        return decode_file(path.read_bytes())
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:

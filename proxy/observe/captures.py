@@ -9,7 +9,7 @@ from pathlib import Path
 
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB, Config
-from proxy.ledger.units import time_of
+from proxy.money.units import time_of
 from proxy.observe.log import Log
 
 _MOST_BYTES = 256 * MB

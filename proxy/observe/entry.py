@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from proxy.ledger.bills import Bill
-from proxy.ledger.rows import LONGEST_MODEL, Charge, clean
-from proxy.ledger.units import dollars
+from proxy.money.bills import Bill
+from proxy.money.ledger.rows import LONGEST_MODEL, Charge, clean
+from proxy.money.units import dollars
 from proxy.observe.record import Attempt, Record, milliseconds
 
 

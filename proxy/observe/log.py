@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from proxy.messages.wire.splice import encode
 from proxy.observe import stderr
 from proxy.observe.entry import Entry
-from proxy.wire.splice import encode
 
 
 class Log:

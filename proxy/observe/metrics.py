@@ -13,14 +13,14 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess, values
 
 from proxy.config.schema import Config
-from proxy.misses import causes
+from proxy.messages.reasons import ADVISOR_DECISIONS
+from proxy.messages.repairs.rules import RULE_NAMES
+from proxy.messages.stream.pairing import EXCHANGE_OUTCOMES
+from proxy.money.cache import causes
 from proxy.observe import record as labels
 from proxy.observe.entry import Tokens
 from proxy.observe.record import Record
-from proxy.policy.advisor import DECISIONS
-from proxy.providers.formats import HEAL_CAUSES
-from proxy.repairs.rules import RULE_NAMES
-from proxy.stream.pairing import EXCHANGE_OUTCOMES
+from proxy.routing.providers.formats import HEAL_CAUSES
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 OTHER = "other"
@@ -38,7 +38,7 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "repairs": ("Requests in which a rule found damage.", _BY_RULE),
     "repaired_blocks": ("Blocks that a rule touched.", _BY_RULE),
     "heals": ("Resends after an upstream's 400.", {"cause": HEAL_CAUSES, "outcome": labels.HEAL_OUTCOMES}),
-    "advisor_decisions": ("Advisor decisions, once per target.", {"decision": DECISIONS}),
+    "advisor_decisions": ("Advisor decisions, once per target.", {"decision": ADVISOR_DECISIONS}),
     "advisor_exchanges": ("Advisor exchanges in responses.", {"outcome": EXCHANGE_OUTCOMES}),
     "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
     "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),

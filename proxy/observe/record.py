@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from proxy.stream.usage import Spend
+from proxy.messages.stream.usage import Spend
 
 OUTCOMES = ("ok", "upstream-error", "rejected", "overloaded", "unreachable", "timeout", "cut", "cancelled", "fault")
 LANES = ("native", "translated", "other")

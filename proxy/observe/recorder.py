@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from proxy.config.schema import Config
-from proxy.ledger.bills import Bill, bill
-from proxy.ledger.ledger import Ledger
-from proxy.ledger.prices import Prices, built_in
-from proxy.ledger.rows import Row, clean
-from proxy.ledger.store import Store
-from proxy.ledger.threads import Threads
-from proxy.ledger.units import dollars, micros
-from proxy.ledger.writing import extended
+from proxy.messages.wire.splice import encode
+from proxy.money.bills import Bill, bill
+from proxy.money.ledger.ledger import Ledger
+from proxy.money.ledger.recent_turns import RecentTurns
+from proxy.money.ledger.rows import Row, clean
+from proxy.money.ledger.store import Store
+from proxy.money.ledger.writing import extended
+from proxy.money.prices import Prices, built_in
+from proxy.money.units import dollars, micros
 from proxy.observe.captures import Captures, check_folder
 from proxy.observe.entry import Entry, entry_of
 from proxy.observe.log import Log
 from proxy.observe.metrics import OTHER, Metrics
-from proxy.observe.quotes import upstream_error
 from proxy.observe.record import Record
-from proxy.wire.splice import encode
+from proxy.observe.redact import upstream_error
 
 if TYPE_CHECKING:
     from proxy.observe.spans import Spans
@@ -70,7 +70,7 @@ class Recorder:
         self.metrics, self.log = metrics, log
         self._environ = environ
         self.ledger = Ledger(Store.at(config.server.ledger, folder), self, config.server.ledger_days)
-        self.ledger.hooks.append(Threads())
+        self.ledger.hooks.append(RecentTurns())
         self._is_shared = config.server.workers > 1 or self.ledger.store.is_postgres
         # A scrape can flush only its own worker's batch, so with several the batches are shorter.
         self._batch_seconds = 0.02 if config.server.workers > 1 else 0.4

@@ -15,12 +15,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from proxy import __version__
 from proxy.config.schema import Config
 from proxy.config.urls import parse_url
-from proxy.ledger.bills import Bill, bill
-from proxy.ledger.prices import Prices, count
-from proxy.ledger.rows import LONGEST_MODEL, clean
-from proxy.ledger.units import dollars
+from proxy.messages.stream.message import as_object
+from proxy.money.bills import Bill, bill
+from proxy.money.ledger.rows import LONGEST_MODEL, clean
+from proxy.money.prices import Prices, count
+from proxy.money.units import dollars
 from proxy.observe.record import Attempt, Record
-from proxy.stream.message import as_object
 
 _MOST_WAITING_BATCHES = 64
 _ROUNDING = 2e-5  # of an attempt's start and length, in seconds

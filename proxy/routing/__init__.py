@@ -1,1 +1,1 @@
-"""A model name becomes an ordered list of targets."""
+"""Where a request goes, and which bytes go there."""

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
 from enum import Enum
 
-from proxy.errors import ApiError
-from proxy.outline import model as m
-from proxy.outline.draft import Draft
-from proxy.outline.model import Outline, Tool
+from proxy.messages.errors import ApiError
+from proxy.messages.outline import model as m
+from proxy.messages.outline.draft import Draft
+from proxy.messages.outline.model import Outline, Tool
 from proxy.routing.table import Route, Scope, Target
 
 _FAILOVER_CAUSES = {

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from proxy.outline.model import Outline
-from proxy.wire.splice import decode_items, edit_object, field
+from proxy.messages.outline.model import Outline
+from proxy.messages.wire.splice import decode_items, edit_object, field
 
 _MOST_BLOCKS = 1000  # of a first message that name its conversation
 

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from proxy.config.checks import holds_unguarded_keys
 from proxy.config.schema import MB, Config, Key
-from proxy.errors import ApiError
-from proxy.providers.base import Provider
-from proxy.providers.formats import FORMATS
+from proxy.messages.errors import ApiError
+from proxy.routing.providers.base import Provider
+from proxy.routing.providers.formats import FORMATS
 
 Lane = Literal["native", "translated"]
 _MOST_KEPT_ROUTES, _LONGEST_KEPT_NAME = 1000, 200

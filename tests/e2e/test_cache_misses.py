@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.blocks import OPUS, SONNET
-from tests.support.claude import answered, claude, refusals  # noqa: F401
+from tests.support.claude import answered, refusals
 
 STOP_HOOK = json.dumps({"hooks": {"Stop": [{"hooks": [{"type": "prompt", "prompt": "Done? $ARGUMENTS"}]}]}})
 
@@ -16,7 +16,7 @@ async def misses(proxy):
 
 
 @pytest.mark.parametrize("model", ["opus", SONNET])
-async def test_ordinary_work_is_no_miss(claude, serve, simulator, model):  # noqa: F811
+async def test_ordinary_work_is_no_miss(claude, serve, simulator, model):
     proxy = await serve(simulator)
     flags = "--model", model, "--settings", STOP_HOOK
     assert answered(await claude(proxy, "[sim: tool=Read:notes.txt tool=Read:notes.txt]", *flags))
@@ -31,7 +31,7 @@ async def test_ordinary_work_is_no_miss(claude, serve, simulator, model):  # noq
     assert await misses(proxy) == [] and not refusals(simulator)
 
 
-async def test_each_change_is_named(claude, serve, simulator):  # noqa: F811
+async def test_each_change_is_named(claude, serve, simulator):
     proxy = await serve(simulator)
     flags = ["--system-prompt-snapshot", "off", "--model", SONNET]
     assert answered(await claude(proxy, "Hello", *flags))

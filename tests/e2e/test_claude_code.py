@@ -5,10 +5,9 @@ import json
 import pytest
 
 from proxy.simulator.script import ADVICE
-from tests.cli.test_commands import seamline
+from tests.app.cli.test_commands import seamline
 from tests.support.blocks import OPUS, SONNET
 from tests.support.claude import ADVISED, ANSWER, answered, refusals
-from tests.support.claude import claude as claude
 
 BINDING = "claude-opus-5-5"  # binds its thinking to all that came before
 WITH_ADVISOR = ("--advisor", "opus")

@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.blocks import OPUS, SONNET, ask, human, model, tool_result
 from tests.support.claude import answered, refusals
-from tests.support.claude import claude as claude
 
 BINDING = "claude-opus-5-5"  # binds its thinking to all that precedes it
 ADVICE = b"toolu_seamline1_"  # the id under which the executor sees it, in the call and in the result

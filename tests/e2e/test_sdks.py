@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from proxy.outline.advisor_shape import BETA
+from proxy.messages.outline.advisor_shape import BETA
 from tests.support.blocks import ADVISOR_TOOL, SONNET, ask, human, model, searched
 
 REQUEST = ask(

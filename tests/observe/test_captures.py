@@ -2,7 +2,7 @@ import os
 import time
 
 from proxy.config.schema import Config
-from proxy.ledger.units import new_id
+from proxy.money.units import new_id
 from proxy.observe import captures
 
 

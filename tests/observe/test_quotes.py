@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.observe.quotes import upstream_error
+from proxy.observe.redact import upstream_error
 from tests.support.blocks import dump
 
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.config import schema
-from proxy.policy.reasons import WHY
+from proxy.messages.reasons import WHY
 from tests.support.blocks import ask
 from tests.support.events import message
 from tests.support.proxies import SEAMLINE, clean_environment

@@ -4,10 +4,10 @@ from email.utils import formatdate
 
 import pytest
 
-from proxy.outline.read import read_request
+from proxy.messages.outline.read import read_request
 from proxy.routing.choice import by_rendezvous, retry_after
 from proxy.routing.conversation import conversation_id, digest
-from proxy.state.table import Table
+from proxy.routing.state.table import Table
 from tests.support.blocks import ask, dump, human, marked, model, say
 from tests.support.mending import table_for
 

@@ -21,7 +21,7 @@ from tests.support.blocks import (
     thought,
     tool_result,
     tool_use,
-)  # fmt: skip
+)
 from tests.support.mending import refusal
 from tests.support.proxies import Client, new_session
 

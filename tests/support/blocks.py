@@ -5,7 +5,7 @@ import json
 import struct
 import zlib
 
-from proxy.outline.advisor_shape import BETA
+from proxy.messages.outline.advisor_shape import BETA
 
 SONNET = "claude-sonnet-4-6"
 OPUS = "claude-opus-4-8"

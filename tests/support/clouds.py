@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from proxy.providers.credentials import credential_for
+from proxy.routing.providers.credentials import credential_for
 
 BEDROCK = '[providers.aws]\nformat = "bedrock"\nregion = "us-east-1"\nbase_url = "${UP}"\n'
 VERTEX = '[providers.google]\nformat = "vertex"\nregion = "us-east5"\nproject = "demo"\nbase_url = "${UP}/v1"\n'

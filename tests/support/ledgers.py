@@ -1,4 +1,4 @@
-"""Stores for the ledger: a SQLite file, and a real PostgreSQL. Import the fixtures that a test file uses."""
+"""Stores for the ledger: a SQLite file, and a real PostgreSQL."""
 
 import atexit
 import contextlib
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from proxy.ledger.rows import Charge, Row
-from proxy.ledger.store import Store
-from proxy.ledger.units import micros, new_id
+from proxy.money.ledger.rows import Charge, Row
+from proxy.money.ledger.store import Store
+from proxy.money.units import micros, new_id
 from tests.support.blocks import ask, human
 from tests.support.proxies import program
 

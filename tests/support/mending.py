@@ -3,10 +3,10 @@
 import json
 
 from proxy.config.load import Source
-from proxy.outline.advisor_shape import BETA
-from proxy.outline.read import read_request
-from proxy.policy.plan import Ask, plan_attempt
-from proxy.repairs.healing import HEALS, NO_LESSONS, Refusal, diagnose
+from proxy.messages.outline.advisor_shape import BETA
+from proxy.messages.outline.read import read_request
+from proxy.messages.repairs.healing import HEALS, NO_LESSONS, Refusal, diagnose
+from proxy.routing.policy.plan import Ask, plan_attempt
 from proxy.routing.table import UNLIMITED, RoutingTable
 from proxy.simulator.messages import judge
 from proxy.simulator.transcript import RefusalError

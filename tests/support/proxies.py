@@ -15,10 +15,10 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.app.process.launch import serving
+from proxy.app.process.system import listen
 from proxy.config.load import Source
 from proxy.observe import stderr
-from proxy.process.launch import serving
-from proxy.process.system import listen
 from tests.support.blocks import HEADERS, dump
 from tests.support.events import read
 

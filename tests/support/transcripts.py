@@ -27,7 +27,7 @@ from tests.support.blocks import (
     thought,
     tool_result,
     tool_use,
-)  # fmt: skip
+)
 
 TOOLS = [ADVISOR_TOOL, SEARCH_TOOL, WEB_TOOL, function("Late", defer_loading=True)]
 

@@ -1,11 +1,11 @@
 """Conversations as an agent sends them, and their fingerprints, with no sockets."""
 
-from proxy.misses.diagnose import diagnose
-from proxy.misses.turn import fingerprint
-from proxy.outline.read import read_request
-from proxy.policy.plan import Ask, plan_attempt
+from proxy.messages.outline.read import read_request
+from proxy.messages.wire.headers import Caller
+from proxy.money.cache.diagnose import diagnose
+from proxy.money.cache.fingerprint import fingerprint
+from proxy.routing.policy.plan import Ask, plan_attempt, sending
 from proxy.routing.table import UNLIMITED
-from proxy.wire.headers import Caller
 from tests.support.blocks import SONNET, dump, function, human, marked, model, say
 from tests.support.mending import FIRST_PARTY
 
@@ -38,7 +38,8 @@ def planned(request, table=FIRST_PARTY, *, betas=(), scope=UNLIMITED, target=0, 
 
 def turn_of(request, table=FIRST_PARTY, *, headers=None, **options):
     named = {f"x-claude-code-{name}".encode(): value.encode() for name, value in (headers or {}).items()}
-    return fingerprint(*planned(request, table, **options), Caller(named.items()))
+    ask, plan, target = planned(request, table, **options)
+    return fingerprint(sending(ask, plan, target), ask.scope.name, Caller(named.items()))
 
 
 def why(before, after, table=FIRST_PARTY, idle=0):

@@ -1,0 +1,1 @@
+"""The program: commands, processes and the management API."""

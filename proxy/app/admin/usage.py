@@ -1,0 +1,56 @@
+"""What the ledger holds, over the management API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from proxy.app.admin.call import Call, Page
+from proxy.messages.errors import ApiError
+from proxy.messages.wire.splice import encode
+from proxy.money.ledger import reports
+from proxy.money.ledger.database import Database, LedgerError
+from proxy.money.ledger.queries import Query
+from proxy.money.ledger.sheets import as_csv
+
+_CSV = [
+    (b"content-type", b"text/csv; charset=utf-8"),
+    (b"content-disposition", b'attachment; filename="usage.csv"'),
+    (b"x-content-type-options", b"nosniff"),
+]
+
+
+async def usage(call: Call) -> Page:
+    call.refuse_repeats()
+    form = call.query.pop("format", "json")
+    if form == "json":
+        return await _json(call, lambda db, query: {"rows": reports.usage(db, query)})
+    if form != "csv":
+        raise ApiError(400, "format: must be json or csv.")
+    columns = (*reports.grouping(call.query), *reports.TOTALS)
+    return Page(await _read(call, lambda db: as_csv(columns, reports.usage(db, call.query)).encode()), _CSV)
+
+
+async def requests(call: Call) -> Page:
+    return await _json(call, reports.requests)
+
+
+async def sessions(call: Call) -> Page:
+    call.refuse_repeats()
+    return await _json(call, reports.sessions)
+
+
+async def events(call: Call) -> Page:
+    call.refuse_repeats()
+    return await _json(call, reports.events)
+
+
+async def _json(call: Call, report: Callable[[Database, Query], Any]) -> Page:
+    return Page(await _read(call, lambda db: encode(report(db, call.query))))
+
+
+async def _read(call: Call, job: Callable[[Database], bytes]) -> bytes:
+    recorder = call.runtime.recorder
+    recorder.flush()
+    try:
+        return await recorder.ledger.read(job)
+    except LedgerError as error:
+        raise ApiError(503, f"The ledger cannot be read: {error}") from None

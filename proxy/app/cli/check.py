@@ -1,0 +1,110 @@
+"""`seamline check`."""
+
+import tomllib
+
+from proxy.app.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
+from proxy.app.edits.keys import stated_settings
+from proxy.app.process.certificate import load_certificate
+from proxy.config.checks import check_exposure
+from proxy.config.clouds import BEDROCK, endpoint_of
+from proxy.config.problems import ConfigError
+from proxy.config.schema import CLOUD_AUTHS, Config, Key
+from proxy.routing.providers.base import Provider
+from proxy.routing.providers.credentials import credential_for
+from proxy.routing.providers.identities import IDENTITIES, MissingCredentialError
+from proxy.routing.providers.model_ids import geography
+from proxy.routing.table import RoutingTable
+
+
+@app.command()
+def check(file: ConfigFile = None, upstream: Upstream = None, first_party: FirstParty = False) -> None:
+    """Validate a config and print its routes."""
+    source = source_of(file, upstream, first_party)
+    config = source.load()
+    check_exposure(config, config.server.host)
+    load_certificate(config.server)
+    table, credentials = RoutingTable(config), _cloud_credentials(config)
+    if source.path and not tomllib.loads(source.read()):
+        print(f"{source.path} is empty, but for any comments, so the defaults apply.")
+    print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
+    _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
+    if credentials:
+        _section("Cloud credentials", credentials)
+    routes = {}
+    for name, route in table.combos.items():
+        if route.balanced:
+            routes[name] = "balance: " + ", ".join(
+                f"{target.name} (weight {target.weight:g})" for target in route.targets
+            )
+        else:
+            routes[name] = ", then ".join(target.name for target in route.targets)
+    routes["PROVIDER/MODEL"] = "that provider"
+    routes["any other name"] = table.default.name if table.default else "refused: there is no default_provider"
+    _section("Routes", routes)
+    keys = {name: _describe_key(key) for name, key in config.keys.items()}
+    _section(
+        "Client keys",
+        keys or {"none": "every caller gets 401" if config.server.require_key else "any caller is served"},
+    )
+    advisor = config.advisor
+    if advisor.mode != "off":
+        _section("Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
+
+
+def _describe(provider: Provider) -> str:
+    settings = provider.settings
+    if endpoint := endpoint_of(settings):
+        kind = endpoint.title
+        if endpoint is BEDROCK:
+            kind += f" (geography: {geography(settings.region or '')})"
+    elif settings.format == "anthropic":
+        kind = "first-party" if provider.capabilities.is_strict else "gateway"
+    else:
+        kind = settings.format
+    if settings.auth in CLOUD_AUTHS:
+        credential = f"{IDENTITIES[settings.auth].title} credentials"
+    else:
+        credential = (
+            "its own key" if settings.api_key else "the caller's key" if provider.uses_caller_credential else "no key"
+        )
+    advisor = "forwarded" if provider.capabilities.advisor else "withheld"
+    return f"{provider.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {provider.tool_search}"
+
+
+def _describe_key(key: Key) -> str:
+    scope = f"models: {_listed(key.models)}", f"providers: {_listed(key.providers)}"
+    return "; ".join((*scope, *stated_settings(key, apart_from=("models", "providers"))))
+
+
+def _cloud_credentials(config: Config) -> dict[str, str]:
+    """Only files and variables are read, since asking a cloud's library for a credential would send requests."""
+    found, problems = {}, []
+    for name, settings in config.providers.items():
+        if settings.auth not in CLOUD_AUTHS:
+            continue
+        credential = credential_for(settings.auth)
+        identity = credential.identity
+        try:
+            source = credential.find()
+        except MissingCredentialError as error:
+            problems.append(f"providers.{name}.auth: no {identity.title} credential: {error}.")
+            continue
+        found[name] = (
+            f"from {source}, not tried"
+            if source
+            else (f"no {identity.title} credential found; the machine may have its own. {identity.advice}.")
+        )
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return found
+
+
+def _listed(values: tuple[str, ...] | None) -> str:
+    return "all" if values is None else ", ".join(values) or "none"
+
+
+def _section(title: str, rows: dict[str, str]) -> None:
+    print(f"\n{title}")
+    width = max(map(len, rows), default=0)
+    for name, text in rows.items():
+        print(f"  {name:{width}}  {text}")

@@ -1,0 +1,50 @@
+"""`seamline usage`."""
+
+from typing import Annotated
+
+import typer
+
+from proxy.app.cli.app import ConfigFile, app
+from proxy.app.cli.reports import AsCsv, AsJson, LedgerFlag, ask_ledger, one_format, print_csv, print_json, print_table
+from proxy.money.ledger import reports
+
+Only = Annotated[str | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
+
+
+@app.command()
+def usage(
+    config: ConfigFile = None,
+    ledger: LedgerFlag = None,
+    by: Annotated[
+        str, typer.Option(metavar="LIST", help=f"Any of {', '.join(reports.DIMENSIONS)}, with commas.")
+    ] = "key",
+    since: Annotated[
+        str | None, typer.Option(metavar="DATE", help="The first day or time, in UTC, such as 2026-12-01.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="The last day, or the time to stop at.")] = None,
+    key: Only = None,
+    team: Only = None,
+    provider: Only = None,
+    model: Only = None,
+    session: Only = None,
+    agent: Only = None,
+    day: Only = None,
+    cause: Only = None,
+    as_json: AsJson = False,
+    csv: AsCsv = False,
+) -> None:
+    """Show who spent what."""
+    one_format(as_json, csv)
+    filters = dict(zip(reports.DIMENSIONS, (key, team, provider, model, session, agent, day, cause), strict=True))
+    given = filters | {"by": by, "since": since, "until": until}
+    query = {name: value for name, value in given.items() if value is not None}
+    names = reports.grouping(query)
+    rows = ask_ledger(config, ledger, lambda db: reports.usage(db, query))
+    if as_json:
+        print_json({"rows": rows})
+    elif csv:
+        print_csv((*names, *reports.TOTALS), rows)
+    elif not rows:
+        print("No requests match.")
+    else:
+        print_table((*names, *reports.TOTALS), rows, reports.TOTALS if names else ())

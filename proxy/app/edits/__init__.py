@@ -1,0 +1,1 @@
+"""Changes to the config file, as the commands and the management API make them."""

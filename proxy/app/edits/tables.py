@@ -1,0 +1,97 @@
+"""What providers and keys share as tables that the management API changes: JSON fields, and edits to the file."""
+
+import re
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import msgspec
+import tomlkit
+from tomlkit.items import InlineTable, Table
+
+from proxy.config.problems import ConfigError, check_value, nearest
+from proxy.messages.errors import ApiError
+
+
+def camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.capitalize, rest))
+
+
+def read_fields(body: Mapping[str, Any], section: type[msgspec.Struct], ignored: Collection[str]) -> dict[str, Any]:
+    """A request's fields under their config keys. `None` clears one."""
+    keys = {camel(name): name for name in section.__struct_fields__ if camel(name) not in ignored}
+    try:
+        changes = {}
+        for field, value in body.items():
+            if field in ignored:
+                continue
+            if field not in keys:
+                raise ConfigError(f"{field[:100]}: unknown field. {nearest(field[:100], keys)}")
+            changes[keys[field]] = None if value is None else writable(value, section, keys[field], field)
+    except ConfigError as error:
+        raise ApiError(400, str(error)) from None
+    return changes
+
+
+def writable(value: Any, section: type[msgspec.Struct], name: str, label: str) -> Any:
+    """The value as the type of that key, if it means the same once it is in the file."""
+    checked = check_value(value, section, name, label, strict=True)
+    try:
+        text = msgspec.json.encode(checked)
+    except UnicodeEncodeError:
+        raise ConfigError(f"{label}: is not UTF-8 text. Check the terminal's locale.") from None
+    if b"${" in text:
+        raise ConfigError(f"{label}: a written value may not contain ${{, which would read the environment.")
+    return checked
+
+
+def write_table(
+    document: tomlkit.TOMLDocument, group: str, name: str, values: Mapping[str, Any], is_same: Callable[[str], bool]
+) -> str:
+    """The file's text with `values` set in `[group.name]`. An unchanged one is left as written, perhaps as `${VAR}`."""
+    tables = document.get(group, {})
+    if name in tables:
+        table = tables[name]
+        # tomlkit counts the comments above the next table as the end of this one, and would add keys below them.
+        body, below = table.value.body if isinstance(table, Table) else [], []
+        while body and body[-1][0] is None:
+            below.append(body.pop())
+        for key, value in values.items():
+            if value is None:
+                table.pop(key, None)
+            elif key not in table or not is_same(key):
+                table[key] = _item(value)
+        body += reversed(below)
+        return document.as_string()
+    if isinstance(tables, InlineTable):
+        tables[name] = _item({key: value for key, value in values.items() if value is not None})
+        return document.as_string()
+    # Added as text at the end: tomlkit would put the table right after a dotted key, where it swallows later keys.
+    return f"{document.as_string().rstrip()}\n\n{stanza(group, name, values)}".lstrip()
+
+
+def delete_table(document: tomlkit.TOMLDocument, group: str, name: str) -> str:
+    """The file's text without `[group.name]`. Comment lines stay, since they may be about what follows."""
+    table, mark = document[group][name], secrets.token_hex(16)
+    if isinstance(table, Table) and not table.is_super_table():
+        table.clear()
+        table.comment(mark)
+    else:
+        del document[group][name]
+    text = re.sub(rf"(?m)^.*{mark}.*\n*", "", document.as_string()).rstrip()
+    # An empty file is taken for one that an editor is half-way through saving, and is not reloaded.
+    return (text or f"[{group}]") + "\n"
+
+
+def stanza(group: str, name: str, values: Mapping[str, Any]) -> str:
+    table = {key: _item(value) for key, value in values.items() if value is not None}
+    return tomlkit.dumps({group: {name: table}})
+
+
+def _item(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        table = tomlkit.inline_table()
+        table.update({key: _item(item) for key, item in value.items()})
+        return table
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

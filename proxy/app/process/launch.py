@@ -1,0 +1,161 @@
+"""Starts the proxy, as one process or as several on one port."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
+
+from proxy import __version__
+from proxy.app.admin.console import console_link
+from proxy.app.process import handover, supervisor, system
+from proxy.app.process.certificate import load_certificate
+from proxy.app.process.handover import Lender, Listeners
+from proxy.app.process.shared import Shared
+from proxy.app.process.worker import Worker
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
+from proxy.config.problems import ConfigError
+from proxy.config.schema import Config, Server
+from proxy.config.urls import Origin, parse_url
+from proxy.net.dial import Dialer
+from proxy.observe import stderr
+from proxy.observe.log import Log
+from proxy.observe.metrics import forget_worker
+from proxy.observe.recorder import check_at_start
+
+Companion = Callable[[], AbstractAsyncContextManager[object]]
+
+
+def launch(
+    source: Source, companion: Companion | None = None, *, replaces: bool = False, console: bool = False
+) -> None:
+    """Serve until a signal says to stop. `companion` runs beside the first worker, on its loop."""
+    config = source.load()
+    settings, tls = config.server, _check(source, config)
+    system.raise_descriptor_limit()
+    log = Log(settings.log_format)
+    log.adopt_libraries()
+    with Shared(settings.workers) as shared, contextlib.ExitStack() as stack:
+        warnings = check_at_start(config, shared.folder, source.environ)
+        listeners, is_heir = _listen(settings, replaces=replaces)
+        supervisor.block()
+        stack.callback(stderr.flush)
+        _announce(log, config, listeners.public[0], console=console)
+        for warning in warnings:
+            log.event("warning", warning)
+        if settings.workers == 1:
+            # The worker gets copies, since a loop closes what it is given.
+            own = Listeners(*([sock.dup() for sock in group] for group in listeners))
+            worker = Worker(source, config, shared, 0, own, tls)
+            lender = Lender(settings.host, listeners, lambda: worker.runtime.is_draining, is_heir=is_heir)
+            system.run_loop(_work(worker, lender, companion, listeners))
+            return
+        boss = supervisor.Supervisor(log, partial(handover.start_successor, log, shared))
+        lender = Lender(settings.host, listeners, lambda: boss.is_stopping, is_heir=is_heir)
+        shares = [_share(listeners.public, number, settings.workers) for number in range(settings.workers)]
+
+        def job(number: int) -> None:
+            for other in set(listeners.public) - set(shares[number]):
+                other.close()
+            worker = Worker(source, config, shared, number, Listeners(shares[number], listeners.metrics), tls)
+            system.run_loop(_work(worker, lender, None if number else companion))
+
+        def on_exit(number: int) -> None:
+            forget_worker(shared.folder, number)
+            if boss.is_stopping:  # no connection should queue for a worker that has ended
+                ended, shares[number] = shares[number], []
+                for sock in set(ended).difference(*shares):
+                    sock.close()
+
+        boss.run([partial(job, number) for number in range(settings.workers)], on_exit, listeners.close)
+
+
+@contextlib.asynccontextmanager
+async def serving(source: Source, sock: socket.socket) -> AsyncIterator[Worker]:
+    """One worker on the running loop, for the demo and for tests."""
+    config = source.load()
+    with Shared(1) as shared:
+        check_at_start(config, shared.folder, source.environ)
+        worker = Worker(source, config, shared, 0, Listeners([sock], []), load_certificate(config.server))
+        running = asyncio.create_task(worker.run())
+        try:
+            yield worker
+        finally:
+            worker.stop()
+            await running
+
+
+def _check(source: Source, config: Config) -> ssl.SSLContext | None:
+    """So that a mistake is reported once, here, and not by each worker."""
+    check_exposure(config, config.server.host)
+    Dialer(source.environ)
+    if config.server.state and importlib.util.find_spec("redis") is None:
+        raise ConfigError("server.state: needs the redis extra. In the checkout, run: pip install '.[redis]'")
+    return load_certificate(config.server)
+
+
+def _listen(settings: Server, *, replaces: bool) -> tuple[Listeners, bool]:
+    """The sockets, and whether they were another instance's."""
+    lent = handover.borrow(settings.host, settings.port, replaces=replaces)
+    public, metrics = lent or (system.listen(settings.host, settings.port, settings.workers), [])
+    if metrics and metrics[0].getsockname()[1] != settings.metrics_port:
+        metrics.pop().close()
+    if settings.metrics_port is not None and not metrics:
+        metrics = system.listen(settings.host, settings.metrics_port)
+    return Listeners(public, metrics), lent is not None
+
+
+def _share(sockets: list[socket.socket], worker: int, workers: int) -> list[socket.socket]:
+    """Sockets that were another instance's may be more or fewer than the workers."""
+    return sockets[worker::workers] or [sockets[worker % len(sockets)]]
+
+
+async def _work(worker: Worker, lender: Lender, companion: Companion | None, spare: Listeners | None = None) -> None:
+    """`spare` is given to a worker that is the main process too: its copies of the sockets, kept to be lent."""
+    loop = asyncio.get_running_loop()
+
+    def retire() -> None:
+        worker.retire()
+        if spare is not None:
+            spare.close()
+
+    def on_ready() -> None:
+        supervisor.unblock()
+        lender.ready()
+
+    loop.add_signal_handler(signal.SIGTERM, worker.stop)
+    loop.add_signal_handler(signal.SIGHUP, worker.reload)
+    loop.add_signal_handler(handover.RETIRE, retire)
+    if spare is not None:  # else Ctrl-C would arrive twice: from the terminal and from the supervisor
+        loop.add_signal_handler(signal.SIGINT, worker.stop)
+        loop.add_signal_handler(handover.UPGRADE, handover.start_successor, worker.runtime.log, worker.shared)
+    else:
+        worker.parent = os.getppid()
+    async with AsyncExitStack() as stack:
+        if companion is not None:
+            await stack.enter_async_context(companion())
+        system.tune_memory()
+        await worker.run(on_ready)
+
+
+def _announce(log: Log, config: Config, sock: socket.socket, *, console: bool) -> None:
+    settings, (host, port) = config.server, sock.getsockname()[:2]
+    scheme = "https" if settings.tls_cert else "http"
+    default = config.providers.get(config.default_provider or "")
+    log.event(
+        "info",
+        f"Seamline {__version__} listening on {scheme}://{Origin(False, host, port).address}",
+        upstream=parse_url(default.base_url).shown if default else None,
+        workers=settings.workers,
+    )
+    # The link holds the token, so it goes to a person and never to a log.
+    if console and settings.admin_token and sys.stderr.isatty():
+        address = Origin(False, "127.0.0.1" if host in ("0.0.0.0", "::") else host, port).address
+        stderr.write([f"The console: {console_link(f'{scheme}://{address}', settings.admin_token)}".encode()])

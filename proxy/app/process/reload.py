@@ -1,0 +1,157 @@
+"""Keeps a worker's config up with its files. They are read in a thread, since a disk can hang."""
+
+import asyncio
+import contextlib
+import os
+import ssl
+import time
+
+from msgspec.structs import replace
+
+from proxy.app.edits.store import Edit, edit_config
+from proxy.app.process.certificate import load_certificate
+from proxy.app.process.shared import Shared
+from proxy.config.changes import changes
+from proxy.config.checks import check_exposure
+from proxy.config.load import Source
+from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
+from proxy.serve.runtime import TICK_SECONDS, Runtime
+
+_READ_AT_START = ("host", "port", "metrics_port", "workers", "state", "log_format", "ledger")
+_RETRY_SECONDS = 2.0
+_MOST_CHANGES_SHOWN = 50
+
+
+class Reloader:
+    def __init__(self, source: Source, runtime: Runtime, shared: Shared, tls: ssl.SSLContext | None) -> None:
+        self._source, self._runtime, self._shared, self.tls = source, runtime, shared, tls
+        self._started_with = runtime.table.server
+        self._stamp = shared.stamp
+        self._loaded: object = None  # how the files looked
+        self._problem: tuple[object, str] | None = None
+        self._retry_at = 0.0
+        self._lock = asyncio.Lock()
+        if runtime.table.config.keys:
+            shared.note_keys()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._shared.stamp != self._stamp
+
+    async def catch_up(self) -> None:
+        """A restarted worker has the config from start-up. It needs the others', even if the file is now broken."""
+        await self._adopt_shared()
+        await self._reload()
+
+    async def watch(self) -> None:
+        """Waits for the files to look the same twice, since an editor may be half-way through saving one."""
+        previous: object = None
+        while self._source.path is not None or self.tls is not None:
+            await asyncio.sleep(TICK_SECONDS)
+            look = await asyncio.to_thread(self._look)
+            is_due = self._problem is not None and time.monotonic() >= self._retry_at
+            if look == previous and (look != self._loaded or is_due):
+                await self._reload()
+            previous = look
+
+    async def reload(self) -> None:
+        """After another worker's write. Requests that wait for it together cause one."""
+        await self._reload(only_if_behind=True)
+
+    async def reload_now(self) -> None:
+        """Someone has asked, so a problem that was reported before is reported again."""
+        self._problem = None
+        await self._reload()
+
+    async def edit(self, edit: Edit) -> None:
+        async def write() -> None:
+            await asyncio.to_thread(edit_config, self._source, edit, self._check)
+            await self._reload()
+            self._shared.restamp()
+
+        await asyncio.shield(write())  # the file changes whether or not the caller stays
+
+    async def _reload(self, *, only_if_behind: bool = False) -> None:
+        async with self._lock:
+            stamp = self._shared.stamp
+            if only_if_behind and stamp == self._stamp:
+                return
+            self._loaded = await asyncio.to_thread(self._look)
+            try:
+                text, config = await asyncio.to_thread(self._load)
+                self._use(text, config)
+                # Apart from the rest, so that half of a renewed certificate does not hold up a revoked key.
+                if self.tls is not None:
+                    self.tls = await asyncio.to_thread(load_certificate, config.server) or self.tls
+                self._problem = None
+            except ConfigError as error:
+                self._report(str(error))
+                if stamp != self._stamp:  # another worker has read what this one cannot
+                    await self._adopt_shared()
+            self._stamp = stamp
+
+    async def _adopt_shared(self) -> None:
+        config = self._runtime.table.config
+        if (text := self._shared.last_good()) is not None:
+            with contextlib.suppress(ConfigError):
+                config = await asyncio.to_thread(self._source.load, text)
+        if (config := self._guarded(config)) != self._runtime.table.config:
+            self._runtime.use(config)
+
+    def _load(self) -> tuple[str, Config]:
+        source = self._source
+        text = source.read()
+        config = source.load(text)
+        if source.path and not text.strip() and self._runtime.table.config != config:
+            # Taken at its word, an emptied file would send all traffic to the default.
+            raise ConfigError(f"{source.path}: is empty.")
+        self._check(config)
+        return text, self._guarded(config)
+
+    def _check(self, config: Config) -> None:
+        check_exposure(self._guarded(config), self._started_with.host)
+
+    def _guarded(self, config: Config) -> Config:
+        """An instance that has had client keys never runs open."""
+        if config.keys or not self._shared.has_had_keys:
+            return config
+        return replace(config, server=replace(config.server, require_key=True))
+
+    def _use(self, text: str, config: Config) -> None:
+        runtime, old = self._runtime, self._runtime.table.config
+        if config == old:
+            return
+        if config.keys:
+            self._shared.note_keys()
+        runtime.use(config)
+        self._shared.share(text)
+        runtime.metrics.count("config_reloads", ("ok",))
+        stale = [key for key in _READ_AT_START if getattr(config.server, key) != getattr(self._started_with, key)]
+        stale += ["tls_cert"] if (config.server.tls_cert is None) != (self.tls is None) else []
+        changed = list(changes(old, config))[:_MOST_CHANGES_SHOWN]
+        runtime.log.event("info", "Config reloaded", changes=changed, **({"needsRestart": stale} if stale else {}))
+        if old.keys and not config.keys:
+            advice = "Set server.require_key to keep it so after a restart"
+            runtime.log.event("warning", f"No client key is left, so every caller gets 401. {advice}")
+
+    def _report(self, problem: str) -> None:
+        """It is tried again, since the cause may not be in the file, but is reported once."""
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        if self._problem != (self._loaded, problem):
+            self._problem = self._loaded, problem
+            self._runtime.metrics.count("config_reloads", ("failed",))
+            self._runtime.log.event("error", "Config not reloaded; the old one stays in use", problem=problem)
+
+    def _look(self) -> object:
+        config = self._runtime.table.config
+        paths = self._source.path, config.server.tls_cert, config.server.tls_key
+        return [_look_at(path) for path in (*paths, *(p.api_key_file for p in config.providers.values())) if path]
+
+
+def _look_at(path: str | os.PathLike[str]) -> object:
+    try:
+        state = os.stat(path)
+    except OSError:
+        return None
+    return state.st_ino, state.st_mtime_ns, state.st_size

@@ -1,1 +1,0 @@
-"""The client's side: its connection, its request's body, and the response."""

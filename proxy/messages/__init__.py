@@ -1,0 +1,1 @@
+"""The Messages API as values, with no I/O and no config."""

@@ -1,0 +1,67 @@
+"""Token usage across the legs of one message."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from proxy.messages.stream.message import Json, as_object
+
+COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+ADVISOR_ITERATION = "advisor_message"
+DELTA_FRAMING = 115  # the bytes of a delta event that are not its text, roughly
+
+
+class Spend(Struct):
+    """What one upstream request used, as far as is known. A request that was refused or never arrived has none."""
+
+    provider: str
+    model: str  # the upstream's name for it; the target's, until the answer says
+    usage: Json  # empty if none came
+    is_advisor: bool = False
+    target_model: str = ""
+    message_id: str = ""
+    attempt: int = 0  # its index in the request's attempts
+    on_own_credential: bool = False
+    opening: Json = {}  # the usage in `message_start`
+    is_final: bool = False  # the closing usage came
+    request_bytes: int = 0
+    output_characters: int = 0  # roughly, in the deltas so far
+    has_output: bool = False  # a content block began
+    ending: Json = {}  # the closing `delta`, with `stop_reason` and `stop_details`
+    fallbacks: list[Json] = []  # the `fallback` blocks, in order
+
+    def note_block(self, block: Json) -> None:
+        if block.get("type") == "fallback":
+            self.fallbacks.append(block)
+        else:
+            self.has_output = True
+
+    def iterations(self) -> list[Json]:
+        listed = self.usage.get("iterations")
+        if isinstance(listed, list) and listed and not self.is_advisor:
+            return list(map(as_object, listed))
+        entry = {"type": ADVISOR_ITERATION, "model": self.model} if self.is_advisor else {"type": "message"}
+        counts = {name: self.usage.get(name) or 0 for name in COUNTS}
+        breakdown = self.usage.get("cache_creation")
+        return [entry | counts | ({"cache_creation": breakdown} if breakdown else {})]
+
+
+def total_usage(spends: Sequence[Spend]) -> Json:
+    """As the API reports it: the top level sums the executor's passes, and only `iterations` shows the Advisor."""
+    total: Json = {}
+    for spend in spends:
+        if not spend.is_advisor:
+            total = _add(total, spend.usage)
+    return total | {"iterations": [entry for spend in spends for entry in spend.iterations()]}
+
+
+def _add(total: Json, usage: Json) -> Json:
+    summed = dict(total)
+    for name, value in usage.items():
+        if isinstance(value, dict):
+            summed[name] = _add(as_object(total.get(name)), value)
+        elif type(value) is int and type(total.get(name)) is int:
+            summed[name] += value
+        elif value is not None:
+            summed[name] = value
+    return summed

@@ -1,0 +1,220 @@
+"""One process's way into the ledger. Rows wait in memory, and go in batches that are each written exactly once."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+from proxy.config.schema import MB
+from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
+from proxy.money.ledger.db_thread import DbThread, Job, T
+from proxy.money.ledger.rows import Row
+from proxy.money.ledger.sqlite import Sqlite
+from proxy.money.ledger.store import Store
+from proxy.money.ledger.strangers import Strangers
+from proxy.money.ledger.writing import delete_oldest, write_rows
+from proxy.money.units import DAY, micros
+
+BATCH_SECONDS = 0.5
+_LARGEST_BATCH = 2048
+_MOST_WAITING_BYTES = 64 * MB
+_ROW_BYTES = 1500  # what a row holds besides its entry and its turn
+_PRUNE_SECONDS = 60
+_READ_WAIT_SECONDS = 1
+_CLOSE_SECONDS = 10
+
+
+class Hook(Protocol):
+    """Called on the writer's thread, inside its transaction, and again if that fails."""
+
+    def write(self, db: Database, rows: Sequence[Row]) -> None: ...
+
+    def prune(self, db: Database, before: int) -> None: ...
+
+
+class Witness(Protocol):
+    """Called on the event loop."""
+
+    def written(self, rows: Sequence[Row]) -> None: ...
+
+    def dropped(self, count: int) -> None: ...
+
+    def trouble(self, problem: str | None) -> None:
+        """Once when the store begins to fail, and with `None` when it works again."""
+
+    def fault(self, stage: str, error: BaseException) -> None: ...
+
+
+class Ledger:
+    def __init__(self, store: Store, witness: Witness, days: int) -> None:
+        self.store, self.days = store, days
+        self.hooks: list[Hook] = []
+        self._witness = witness
+        self._writer, self._reader = DbThread(store, "ledger-writer"), DbThread(store, "ledger-reader")
+        self._name = os.urandom(8).hex()
+        self._strangers = Strangers()
+        self._waiting: list[Row] = []
+        self._waiting_bytes = 0
+        # A batch keeps its rows and number until it is known to be in: a commit may succeed without an answer.
+        self._batch: list[Row] = []
+        self._number = 0
+        self._turn = asyncio.Lock()
+        self._has_rows = asyncio.Event()
+        self._is_failing = False
+
+    def add(self, rows: Sequence[Row]) -> None:
+        rows = self._strangers.ration(rows)
+        size = _size(rows)
+        if self._waiting_bytes + size > _MOST_WAITING_BYTES:
+            self._witness.dropped(len(rows))
+            return
+        self._waiting += rows
+        self._waiting_bytes += size
+        self._has_rows.set()
+
+    async def flush(self) -> None:
+        """Write the rows that are waiting now."""
+        async with self._turn:
+            left = len(self._batch) + len(self._waiting)
+            while left > 0 and (self._batch or self._waiting):
+                if not self._batch:
+                    self._batch, self._waiting = self._waiting[:_LARGEST_BATCH], self._waiting[_LARGEST_BATCH:]
+                    self._number += 1
+                left -= len(self._batch)
+                await self._send_batch()
+
+    async def write(self, job: Job[T]) -> T:
+        """Run `job` with the write lock, once this process's rows are in."""
+        await self.flush()
+        return await self._writer.do(partial(_in_transaction, job))
+
+    async def read(self, job: Job[T]) -> T:
+        """Run `job` on the reader's thread. A store that cannot be written may still be read."""
+        with contextlib.suppress(LedgerError, TimeoutError):
+            async with asyncio.timeout(_READ_WAIT_SECONDS):
+                await self.flush()
+        return await self._reader.do(job)
+
+    async def run(self) -> None:
+        prune_at = 0.0
+        while True:
+            if not (self._batch or self._waiting):
+                # Timed from a batch's first row, a quarter fewer transactions are needed: 1 to 2% of a request's CPU.
+                self._has_rows.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(prune_at - time.monotonic()):
+                        await self._has_rows.wait()
+            await asyncio.sleep(BATCH_SECONDS)
+            try:
+                await self.flush()
+                if time.monotonic() >= prune_at and await self._writer.do(self._expire):
+                    prune_at = time.monotonic() + _PRUNE_SECONDS
+            except LedgerError as error:
+                self._note(error)
+            except Exception as error:
+                self._witness.fault("other", error)
+
+    async def close(self) -> None:
+        """Write what is left, waiting a while for a store that is locked or restarting."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1 if self.store.is_private else _CLOSE_SECONDS):
+                while self._batch or self._waiting:
+                    for row in (*self._batch, *self._waiting):
+                        row.can_wait = False
+                    try:
+                        await self.flush()
+                    except LedgerError:
+                        await asyncio.sleep(BATCH_SECONDS)
+        if left := len(self._batch) + len(self._waiting):
+            self._witness.dropped(left)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(self._reader.close(), self._writer.close()), 1)
+
+    async def _send_batch(self) -> None:
+        rows = self._batch
+        try:
+            faults = await self._writer.do(partial(self._write_batch, self._number, rows))
+        except (UnavailableError, RefusedError) as error:
+            self._note(error)
+            raise
+        except Exception as error:  # the fault is in these rows, which must not hold up all later ones
+            faults = [error]
+            if isinstance(error, LedgerError):
+                self._note(error)
+            self._witness.dropped(len(rows))
+        else:
+            self._note(None)
+            if later := [row for row in rows if row.waits]:
+                self._waiting[:0] = later
+                self._waiting_bytes += _size(later)
+            self._witness.written([row for row in rows if not row.waits])
+        self._batch = []
+        self._waiting_bytes -= _size(rows)
+        for fault in faults:
+            self._witness.fault("other", fault)
+
+    def _note(self, error: LedgerError | None) -> None:
+        if self._is_failing != (error is not None):
+            self._is_failing = error is not None
+            self._witness.trouble(str(error) if error else None)
+
+    def _write_batch(self, number: int, rows: Sequence[Row], db: Database) -> list[Exception]:
+        with db.transaction():
+            claim = """INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT (writer)
+                DO UPDATE SET batch = excluded.batch, at = excluded.at WHERE writers.batch < excluded.batch"""
+            if not db.execute(claim, (self._name, number, micros(time.time()))):
+                return []
+            self._keep_small(db)
+            faults = [fault for hook in self.hooks if (fault := _try_hook(hook, db, rows))]
+            write_rows(db, [row for row in rows if not row.waits])
+        return faults
+
+    def _expire(self, db: Database) -> bool:
+        """False if more is left to delete."""
+        now = micros(time.time())
+        before = max(now - self.days * DAY, 0)
+        with db.transaction():
+            db.execute("DELETE FROM writers WHERE at < ?", (now - 30 * DAY,))
+            return self._prune(db, before) == before
+
+    def _keep_small(self, db: Database) -> None:
+        if (most := self.store.most_bytes) and isinstance(db, Sqlite) and db.used_bytes() > most:
+            self._prune(db, micros(time.time()))
+
+    def _prune(self, db: Database, before: int) -> int:
+        before = delete_oldest(db, before)
+        for hook in self.hooks:
+            hook.prune(db, before)
+        return before
+
+
+def _in_transaction(job: Job[T], db: Database) -> T:
+    with db.transaction():
+        return job(db)
+
+
+def _try_hook(hook: Hook, db: Database, rows: Sequence[Row]) -> Exception | None:
+    """A bug in a hook must not cost the rows."""
+    for row in rows:
+        row.waits = False
+    db.execute("SAVEPOINT hook")
+    try:
+        hook.write(db, rows)
+    except (UnavailableError, RefusedError):
+        raise
+    except Exception as error:
+        db.execute("ROLLBACK TO hook")
+        for row in rows:
+            row.waits = False
+        return error
+    finally:
+        with contextlib.suppress(LedgerError):  # if the transaction is lost, the first error says why
+            db.execute("RELEASE hook")
+    return None
+
+
+def _size(rows: Sequence[Row]) -> int:
+    return sum(_ROW_BYTES + len(row.entry) + (row.turn.size if row.turn else 0) for row in rows)

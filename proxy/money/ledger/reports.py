@@ -1,0 +1,183 @@
+"""Questions to the ledger, as the management API and the commands ask them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from proxy.messages.errors import ApiError
+from proxy.messages.stream.message import Json
+from proxy.money.ledger.database import Database
+from proxy.money.ledger.queries import LARGEST_PAGE, NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
+from proxy.money.ledger.rows import clean
+from proxy.money.ledger.schema import AMOUNTS
+from proxy.money.ledger.writing import EVENTS
+from proxy.money.units import DAY, dollars, moment, time_of
+
+DIMENSIONS = ("key", "team", "provider", "model", "session", "agent", "day", "cause")
+TOTALS = (
+    "requests", "errors", "misses", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "costUsd",
+    "lostUsd",
+)  # fmt: skip
+_MOST_GROUPS = 100_000
+
+
+def grouping(query: Query) -> list[str]:
+    by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
+    for name in by:
+        if name not in DIMENSIONS:
+            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}.')
+    return by
+
+
+def usage(db: Database, query: Query) -> list[Json]:
+    """Whole days come from the daily totals, which are few and outlive the rows."""
+    allow(query, "by", *SPAN, *DIMENSIONS)
+    by = grouping(query)
+    since, until = span(query)
+    if "day" in query:
+        start = start_of_day(query["day"], "day: must be a date, such as 2026-12-01.")
+        since, until = max(since, start), min(until, start + DAY)
+    first, last = -(-since // DAY), until // DAY
+    if first >= last or {"session", "agent"} & {*by, *query}:
+        parts = [_sums("requests", by, query, since, until)]
+    else:
+        parts = [_sums("days", by, query, first, last)]
+        edges = (since, first * DAY), (last * DAY, until)
+        parts += [_sums("requests", by, query, start, end) for start, end in edges if start < end]
+    sums = [f"COALESCE(SUM({name}), 0) AS {name}" for name in AMOUNTS]
+    order = ", ".join((*(["day"] if "day" in by else []), "cost DESC", *by))
+    found = db.query(
+        f"SELECT {', '.join((*by, *sums))} FROM ({' UNION ALL '.join(sql for sql, _ in parts)}) AS parts"
+        f" {_group(by)} ORDER BY {order} LIMIT {_MOST_GROUPS + 1}",
+        [value for _, values in parts for value in values],
+    )
+    if len(found) > _MOST_GROUPS:
+        raise ApiError(400, f"That is more than {_MOST_GROUPS:,} rows. Ask for a shorter time, or group by less.")
+    return [_shown(by, row[: len(by)]) | _totals(row[len(by) :]) for row in found]
+
+
+def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int) -> tuple[str, list[Any]]:
+    where = Where()
+    where.add("day >= ? AND day < ?" if table == "days" else "at >= ? AND at < ?", start, end)
+    where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
+    columns = [f"at / {DAY} AS day" if name == "day" and table != "days" else name for name in by]
+    columns += [f"SUM({name}) AS {name}" for name in AMOUNTS]
+    return f"SELECT {', '.join(columns)} FROM {table} WHERE {where} {_group(by)}", where.values
+
+
+def _group(by: Sequence[str]) -> str:
+    return f"GROUP BY {', '.join(by)}" if by else ""
+
+
+def _shown(names: Sequence[str], values: Sequence[Any]) -> Json:
+    pairs = zip(names, values, strict=True)
+    return {name: moment(value * DAY).date().isoformat() if name == "day" else value or None for name, value in pairs}
+
+
+def _totals(amounts: Sequence[int]) -> Json:
+    return dict(zip(TOTALS, (*amounts[:-2], *map(dollars, amounts[-2:])), strict=True))
+
+
+def requests(db: Database, query: Query) -> Json:
+    """Newest first. Unknown parameters are ignored."""
+    limit = page_size(query)
+    where = Where("entry IS NOT NULL")
+    where.add("at >= ? AND at < ?", *span(query))
+    where.match_in_requests(query, "session", "key", "outcome")
+    if "id" in query:
+        found = _find(db, query["id"]) or [(0, "", "")]
+        marks = ", ".join("?" * len(found))
+        where.add(f"at IN ({marks}) AND id IN ({marks})", *(row[0] for row in found), *(row[1] for row in found))
+    if "before" in query:
+        if (at := time_of(query["before"])) is None:
+            raise ApiError(400, "before: must be a request's id, such as the last page's next.")
+        where.add("at <= ? AND id < ?", at, query["before"])
+    rows = db.query(
+        f"SELECT id, entry FROM requests WHERE {where} ORDER BY at DESC, id DESC LIMIT ?", (*where.values, limit + 1)
+    )
+    return {
+        "requests": [Raw(entry) for _, entry in rows[:limit]],
+        "next": rows[limit - 1][0] if 0 < limit < len(rows) else None,
+    }
+
+
+def _find(db: Database, request_id: str) -> list[tuple[Any, ...]]:
+    """The time, id and session of the requests with this id: ours, or the upstream's for any attempt."""
+    request_id = clean(request_id.strip())
+    select = "SELECT at, id, session FROM requests WHERE"
+    if (at := time_of(request_id)) is not None:
+        return db.query(f"{select} at = ? AND id = ? LIMIT 1", (at, request_id))
+    if found := db.query(f"{select} upstream_id = ? LIMIT {LARGEST_PAGE}", (request_id,)):
+        return found
+    # The few requests of several attempts have an index to themselves, which is scanned.
+    holds_it = "other_ids IS NOT NULL AND replace(' ' || other_ids || ' ', ?, '') <> ' ' || other_ids || ' '"
+    return db.query(f"{select} {holds_it} LIMIT {LARGEST_PAGE}", (f" {request_id} ",))
+
+
+def sessions(db: Database, query: Query) -> Json:
+    """Latest activity first. A session is counted within its key."""
+    allow(query, "prefix", "key", "team", "failed", "limit", "before", *SPAN)
+    limit = page_size(query)
+    since, until = span(query)
+    where = Where("TRUE")
+    where.match(query, "key", "team")
+    if since or until != NEVER:
+        turn = "SELECT 1 FROM requests r WHERE r.session = s.session AND r.session <> '' AND r.key = s.key"
+        where.add(f"last_at >= ? AND first_at < ? AND EXISTS ({turn} AND at >= ? AND at < ?)", *(since, until) * 2)
+    if prefix := clean(query.get("prefix", "").strip()):
+        quoted = next((session for _, _, session in _find(db, prefix)), "")
+        where.add("(session >= ? AND session < ? OR session = ?)", prefix, prefix + "\U0010ffff", quoted)
+    if "failed" in query:
+        if query["failed"] not in ("true", "false"):
+            raise ApiError(400, "failed: must be true or false.")
+        where.add("errors > 0" if query["failed"] == "true" else "errors = 0")
+    if "before" in query:
+        where.add("(last_at, session, key) < (?, ?, ?)", *_read_cursor(query["before"]))
+    rows = db.query(
+        f"SELECT last_at, session, key, team, model, outcome, status, first_at, {', '.join(AMOUNTS)} FROM sessions s"
+        f" WHERE {where} ORDER BY last_at DESC, session DESC, key DESC LIMIT ?",
+        (*where.values, limit + 1),
+    )
+    cursor = ".".join(str(part).encode().hex() for part in rows[limit - 1][:3]) if 0 < limit < len(rows) else None
+    return {"sessions": list(map(_session, rows[:limit])), "next": cursor}
+
+
+def _session(row: Sequence[Any]) -> Json:
+    shown = _shown(("session", "key", "team", "lastModel", "lastOutcome", "lastStatus"), row[1:7])
+    totals = _totals(row[8:])
+    return shown | {"firstTime": moment(row[7]), "lastTime": moment(row[0]), "turns": totals.pop("requests")} | totals
+
+
+def _read_cursor(cursor: str) -> tuple[int, str, str]:
+    try:
+        at, session, key = (clean(bytes.fromhex(part).decode()) for part in cursor.split("."))
+        return min(abs(int(at)), NEVER), session, key
+    except ValueError:
+        raise ApiError(400, "before: must be the last page's next.") from None
+
+
+def story(db: Database, name: str) -> list[Raw]:
+    """A session's requests, oldest first, given its id or that of one of its requests."""
+    select = "SELECT entry FROM requests WHERE entry IS NOT NULL AND"
+    of_session = f"{select} session = ? AND session <> '' ORDER BY at, id"
+    rows = db.query(of_session, (clean(name),))
+    if not rows and (found := _find(db, name)):
+        at, request_id, session = max(found)
+        rows = db.query(of_session, (session,)) or db.query(f"{select} at = ? AND id = ?", (at, request_id))
+    return [Raw(entry) for (entry,) in rows]
+
+
+def events(db: Database, query: Query) -> Json:
+    """Repairs, heals and failovers on the days that the span touches."""
+    allow(query, *SPAN)
+    since, until = span(query)
+    found: Json = {kind: [] for kind in EVENTS}
+    for kind, name, detail, amount in db.query(
+        "SELECT kind, name, detail, SUM(amount) FROM events WHERE day >= ? AND day < ?"
+        " GROUP BY kind, name, detail ORDER BY 4 DESC, name, detail",
+        (since // DAY, -(-until // DAY)),
+    ):
+        values = name, detail == "true" if kind == "repairs" else detail
+        found[kind].append(dict(zip(EVENTS[kind], values, strict=True)) | {"count": amount})
+    return found

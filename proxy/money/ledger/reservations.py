@@ -1,0 +1,146 @@
+"""How processes share budgets through the ledger.
+
+Each process keeps one row that says what it holds of each budget: what its running requests have *reserved*, and a
+*spare* part that it may hand to new requests without asking. Both are taken under the ledger's write lock, and only
+while some of the budget is neither spent nor held. So all that was taken, but for the last request, fits the budget.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from proxy.money.ledger.database import Database
+from proxy.money.units import DAY, micros
+
+TABLES = ("CREATE TABLE reservations (holder TEXT PRIMARY KEY, expires BIGINT NOT NULL, held TEXT NOT NULL)",)
+LAPSE_SECONDS = 8.0  # how long a row outlives a process that was killed
+_RENEW_SECONDS = 2.0
+_SESSIONS_A_QUERY = 500
+_LAST_DAY = 10**6
+
+
+class BudgetScope(NamedTuple):
+    """What one budget covers: a key's spend from a day on, or that of one of its sessions."""
+
+    key: str
+    since: int = 0
+    session: str | None = None
+
+
+_decode_held = msgspec.json.Decoder(list[tuple[BudgetScope, int, int]]).decode
+
+
+@dataclass(slots=True)
+class Claim:
+    """One process's part in one budget, in nanodollars. `Holder.reconcile` fills in the rest."""
+
+    budget: int
+    reserved: int
+    spare: int
+    sharers: int  # the fewest processes to leave room for
+    spent: int = 0
+    reserved_elsewhere: int = 0
+    spare_elsewhere: list[int] = field(default_factory=list)
+
+    @property
+    def unreserved(self) -> int:
+        return self.budget - self.spent - self.reserved - self.reserved_elsewhere
+
+    @property
+    def unheld(self) -> int:
+        return self.unreserved - self.spare - sum(self.spare_elsewhere)
+
+    @property
+    def share(self) -> int:
+        """The spare that is due. Half is left to nobody, so that a large request seldom waits for spares to return."""
+        return max(self.unreserved, 0) // (2 * max(self.sharers, 1 + len(self.spare_elsewhere)))
+
+
+class ReservationRequest(NamedTuple):
+    scopes: tuple[BudgetScope, ...]
+    amount: int
+
+
+class Spending:
+    """Reads what the stored rows have cost, apart from calls on the caller's own credential."""
+
+    def __init__(self) -> None:
+        # Summing a whole month twice a second is slow, and days before yesterday change only if rows come very late.
+        self._earlier: dict[int, dict[str, int]] = {}
+        self._minute = 0
+
+    def read(self, db: Database, scopes: Collection[BudgetScope], now: float) -> dict[BudgetScope, int]:
+        if self._minute != now // 60:
+            self._minute, self._earlier = int(now // 60), {}
+        yesterday = micros(now) // DAY - 1
+        found = _by_session(db, [scope.session for scope in scopes if scope.session is not None])
+        for since in {scope.since for scope in scopes if scope.session is None}:
+            if since not in self._earlier:
+                self._earlier[since] = _by_key(db, since, yesterday)
+            for part in self._earlier[since], _by_key(db, max(since, yesterday), _LAST_DAY):
+                found.update({BudgetScope(key, since): cost for key, cost in part.items()})
+        return {scope: found[scope] for scope in scopes}
+
+
+class Holder:
+    """One process's row."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._spending = Spending()
+
+    def reconcile(
+        self, db: Database, before: Mapping[BudgetScope, Claim], asks: Sequence[ReservationRequest], now: float
+    ) -> tuple[dict[BudgetScope, Claim], list[bool]]:
+        """Grant the asks that there is room for, top up the spares, and store what is held. It may run twice."""
+        spent = self._spending.read(db, before, now)
+        claims = {scope: Claim(c.budget, c.reserved, c.spare, c.sharers, spent[scope]) for scope, c in before.items()}
+        rows = db.query("SELECT holder, expires, held FROM reservations")
+        for holder, expires, held in rows:
+            if holder != self._name and expires > micros(now):
+                _count_held(claims, held)
+        granted = [_grant([claims[scope] for scope in ask.scopes], ask.amount) for ask in asks]
+        for claim in claims.values():
+            claim.spare += max(min(claim.share - claim.spare, claim.unheld), 0)
+        held = msgspec.json.encode([(scope, claim.reserved, claim.spare) for scope, claim in claims.items()]).decode()
+        fresh = micros(now + LAPSE_SECONDS - _RENEW_SECONDS)
+        if not any(row[0] == self._name and row[1] > fresh and row[2] == held for row in rows):
+            db.execute("DELETE FROM reservations WHERE holder = ? OR expires <= ?", (self._name, micros(now)))
+            db.execute("INSERT INTO reservations VALUES (?, ?, ?)", (self._name, micros(now + LAPSE_SECONDS), held))
+        return claims, granted
+
+    def release(self, db: Database) -> None:
+        db.execute("DELETE FROM reservations WHERE holder = ?", (self._name,))
+
+
+def _by_key(db: Database, since: int, until: int) -> dict[str, int]:
+    query = "SELECT key, SUM(cost) FROM days WHERE day >= ? AND day < ? AND own = 0 GROUP BY key"
+    return dict(db.query(query, (since, until)))
+
+
+def _by_session(db: Database, sessions: Sequence[str]) -> Counter[BudgetScope]:
+    found: Counter[BudgetScope] = Counter()
+    for start in range(0, len(sessions), _SESSIONS_A_QUERY):
+        some = sessions[start : start + _SESSIONS_A_QUERY]
+        query = f"SELECT key, session, cost - own_cost FROM sessions WHERE session IN ({', '.join('?' * len(some))})"
+        for key, session, cost in db.query(query, some):
+            found[BudgetScope(key, 0, session)] = cost
+    return found
+
+
+def _count_held(claims: dict[BudgetScope, Claim], held: str) -> None:
+    for scope, reserved, spare in _decode_held(held):
+        if (claim := claims.get(scope)) is not None:
+            claim.reserved_elsewhere += reserved
+            claim.spare_elsewhere.append(spare)
+
+
+def _grant(claims: Sequence[Claim], amount: int) -> bool:
+    if any(claim.unheld <= 0 for claim in claims):
+        return False
+    for claim in claims:
+        claim.reserved += amount
+    return True

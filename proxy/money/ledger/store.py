@@ -1,0 +1,95 @@
+"""Where a ledger is, and how it is opened."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from proxy.config.problems import ConfigError
+from proxy.config.schema import MB, POSTGRES_SCHEMES
+from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
+from proxy.money.ledger.schema import VERSION, migrate, version_of
+from proxy.money.ledger.sqlite import Sqlite
+
+_PRIVATE_BYTES = 64 * MB
+
+
+@dataclass(frozen=True, repr=False)
+class Store:
+    location: str  # a file's path, or a PostgreSQL URL
+    most_bytes: int | None = None  # only the private ledger has a cap
+
+    @classmethod
+    def at(cls, setting: str | None, private: Path) -> "Store":
+        """The one that `server.ledger` names, or else the one in the instance's private directory."""
+        return cls(setting) if setting else cls(str(private / "ledger.db"), _PRIVATE_BYTES)
+
+    @property
+    def is_private(self) -> bool:
+        return self.most_bytes is not None
+
+    @property
+    def is_postgres(self) -> bool:
+        return self.location.startswith(POSTGRES_SCHEMES)
+
+    def open(self) -> Database:
+        with ExitStack() as on_failure:
+            db = on_failure.enter_context(closing(self._connect(creates=True)))
+            migrate(db)
+            on_failure.pop_all()
+        return db
+
+    @contextmanager
+    def reading(self) -> Iterator[Database]:
+        """Creates nothing, and writes only to migrate."""
+        with closing(self._connect(creates=False)) as db:
+            if not (version := version_of(db)):
+                raise RefusedError(f"{db.name}: holds no ledger yet.")
+            if version < VERSION:
+                migrate(db)
+            yield db
+
+    def check(self) -> str | None:
+        """For the start. Raises if the store is wrong; returns a warning if it may only be out of reach for now."""
+        try:
+            with closing(self._connect(creates=True)) as db:
+                version_of(db)
+                db.verify()
+                migrate(db)
+        except LedgerError as error:
+            may_pass = self.is_postgres or self.is_private or _is_writable(Path(self.location))
+            if may_pass and isinstance(error, UnavailableError):
+                return str(error)
+            raise ConfigError(f"server.ledger: {error}") from None
+        if not self.is_postgres and not _is_writable(Path(self.location)):
+            raise ConfigError(f"server.ledger: {self.location}: cannot be written.")
+        return None
+
+    def _connect(self, *, creates: bool) -> Database:
+        if self.is_postgres:
+            if importlib.util.find_spec("psycopg") is None:
+                raise RefusedError("needs the postgres extra. In the checkout, run: pip install '.[postgres]'")
+            from proxy.money.ledger.postgres import Postgres
+
+            return Postgres(self.location)
+        path = Path(self.location)
+        if self.is_private:
+            _restore(path.parent)
+        return Sqlite(path, creates=creates)
+
+
+def _is_writable(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+
+
+def _restore(folder: Path) -> None:
+    """A cleaner of temporary files may have taken the private directory, and anyone could then reuse its name."""
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+        is_ours = folder.lstat().st_uid == os.getuid()
+    except OSError as error:
+        raise UnavailableError(f"{folder}: {error.strerror}.") from None
+    if not is_ours:
+        raise UnavailableError(f"{folder}: belongs to another user.")

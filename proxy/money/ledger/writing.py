@@ -1,0 +1,120 @@
+"""A batch of rows becomes a few statements: the rows themselves, and what they add to each total."""
+
+from collections import Counter
+from collections.abc import Sequence
+from operator import add
+from typing import Any
+
+import msgspec
+
+from proxy.money.ledger.database import Database
+from proxy.money.ledger.rows import Miss, Row, clean
+from proxy.money.ledger.schema import AMOUNTS
+from proxy.money.units import DAY, dollars
+
+EVENTS = {"repairs": ("rule", "applied"), "heals": ("cause", "outcome"), "failovers": ("provider", "cause")}
+_HEALTHY = ("ok", "cancelled")
+_ROWS_IN_A_DELETION = 4000
+Amounts = tuple[int, ...]  # in the order of `AMOUNTS`
+_COST = AMOUNTS.index("cost")
+
+
+def _adding(table: str, key: str, columns: Sequence[str]) -> str:
+    return f"ON CONFLICT ({key}) DO UPDATE SET " + ", ".join(f"{c} = {table}.{c} + excluded.{c}" for c in columns)
+
+
+def _later(column: str, comparison: str = "excluded.last_at >= sessions.last_at") -> str:
+    return f", {column} = CASE WHEN {comparison} THEN excluded.{column} ELSE sessions.{column} END"
+
+
+_ADD_TO_DAYS = _adding("days", "day, key, team, provider, model, cause, own", AMOUNTS)
+_ADD_TO_EVENTS = _adding("events", "day, kind, name, detail", ["amount"])
+_ADD_TO_SESSIONS = (
+    _adding("sessions", "session, key", ["own_cost", *AMOUNTS])
+    + "".join(map(_later, ("team", "model", "outcome", "status", "last_at")))
+    + _later("first_at", "excluded.first_at < sessions.first_at")
+)
+
+
+def write_rows(db: Database, rows: Sequence[Row]) -> None:
+    requests: list[tuple[Any, ...]] = []
+    days: dict[tuple[Any, ...], list[Amounts]] = {}
+    sessions: dict[tuple[str, str], list[tuple[Row, bool, Amounts]]] = {}
+    for row in rows:
+        at, key, session, ids = row.at, row.key, row.session, row.upstream_ids
+        cause = row.miss.cause if row.miss else ""
+        entry = _with_miss(row.entry, row.miss) if row.miss else row.entry
+        details: tuple[str | None, ...] = (ids[-1] if ids else None, " ".join(ids[:-1]) or None, entry.decode())
+        for (provider, model, is_own), amounts in _by_model(row).items():
+            names = (key, row.team, provider, model, cause)
+            requests.append((at, row.id, session, row.agent, row.outcome, *names, *amounts, *details))
+            details = (None, None, None)
+            days.setdefault((at // DAY, *names, int(is_own)), []).append(amounts)
+            if session:
+                sessions.setdefault((session, key), []).append((row, is_own, amounts))
+    db.insert("requests", requests)
+    db.insert("days", [(*names, *_sum(amounts)) for names, amounts in days.items()], _ADD_TO_DAYS)
+    db.insert("sessions", list(map(_session, sessions.values())), _ADD_TO_SESSIONS)
+    db.insert("events", _events(rows), _ADD_TO_EVENTS)
+
+
+def _by_model(row: Row) -> dict[tuple[str, str, bool], Amounts]:
+    """The model that answered comes first, and has what counts once a request."""
+    misses, lost = (1, row.miss.lost) if row.miss else (0, 0)
+    answered = row.provider, row.model, row.is_own
+    once = (1, int(row.outcome not in _HEALTHY), misses)
+    if len(row.charges) == 1 and ((only := row.charges[0]).provider, only.model, only.is_own) == answered:
+        return {answered: (*once, only.input, only.output, only.cache_read, only.cache_write, only.cost, lost)}
+    parts: dict[tuple[str, str, bool], Amounts] = {answered: (*once, 0, 0, 0, 0, 0, lost)}
+    for charge in row.charges:
+        amounts = (0, 0, 0, charge.input, charge.output, charge.cache_read, charge.cache_write, charge.cost, 0)
+        spender = charge.provider, charge.model, charge.is_own
+        parts[spender] = tuple(map(add, parts[spender], amounts)) if spender in parts else amounts
+    return parts
+
+
+def _sum(amounts: Sequence[Amounts]) -> Amounts:
+    return amounts[0] if len(amounts) == 1 else tuple(map(sum, zip(*amounts, strict=True)))
+
+
+def _session(parts: Sequence[tuple[Row, bool, Amounts]]) -> tuple[Any, ...]:
+    last = parts[0][0]
+    first_at, own_cost = last.at, 0
+    for row, is_own, amounts in parts:
+        if row.at >= last.at:
+            last = row
+        elif row.at < first_at:
+            first_at = row.at
+        if is_own:
+            own_cost += amounts[_COST]
+    names = last.session, last.key, last.team, last.model, last.outcome
+    return (*names, last.status, first_at, last.at, own_cost, *_sum([amounts for _, _, amounts in parts]))
+
+
+def _events(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
+    sums: Counter[tuple[Any, ...]] = Counter()
+    for row in rows:
+        for kind, labels, amount in row.events:
+            if kind in EVENTS:
+                sums[row.at // DAY, kind, *labels] += amount
+    return [(*names, amount) for names, amount in sums.items()]
+
+
+def _with_miss(entry: bytes, miss: Miss) -> bytes:
+    shown = {"cause": miss.cause, "by": miss.by, "where": clean(miss.where, 300), "lostTokens": miss.lost_tokens}
+    return extended(entry, {"cacheMiss": shown | {"lostUsd": dollars(miss.lost)}})
+
+
+def extended(entry: bytes, fields: dict[str, Any]) -> bytes:
+    """An encoded entry with more fields."""
+    return b"%b,%b" % (entry[:-1], msgspec.json.encode(fields)[1:])
+
+
+def delete_oldest(db: Database, before: int) -> int:
+    """Delete few enough rows that the lock is soon free again. Returns the time up to which all are now gone."""
+    sql = "SELECT at FROM requests WHERE at < ? ORDER BY at LIMIT 1 OFFSET ?"
+    if found := db.query(sql, (before, _ROWS_IN_A_DELETION)):
+        before = found[0][0] + 1
+    db.execute("DELETE FROM requests WHERE at < ?", (before,))
+    db.execute("DELETE FROM sessions WHERE last_at < ?", (before,))
+    return before

@@ -1,0 +1,1 @@
+"""Sockets, TLS and HTTP framing, towards clients and providers."""

@@ -1,0 +1,152 @@
+"""TLS: the `ssl` module's, pumped over a plain transport.
+
+The event loop's own TLS layer keeps a 256 KB read buffer and a buffer as large as the largest write for as long as a
+connection lives, which made a stream cost 760 KB. With this one it costs 100.
+"""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Iterable
+from typing import Any, cast
+
+from proxy.net.sockets import last_words
+
+_RECORD = 16 * 1024  # the most plain text in one
+
+
+class Tls(asyncio.Protocol, asyncio.Transport):
+    """The protocol of the transport below it, and the transport of the protocol above."""
+
+    def __init__(
+        self, above: Any, context: ssl.SSLContext, host: str | None = None, session: ssl.SSLSession | None = None
+    ) -> None:
+        """With a host it is a client, and is begun with `start`. With none it is a listener's protocol."""
+        self._above: asyncio.Protocol = above
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host, session)
+        self._handshake: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
+        self._error: Exception | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """The protocol above is told at once, so that its timeouts cover the handshake."""
+        self._below, self._handshake = cast(asyncio.Transport, transport), None  # a read shakes hands as needed
+        self._above.connection_made(self)
+
+    async def start(self, below: asyncio.Transport) -> None:
+        """Take over the transport below. Returns once the peer's certificate is verified; raises `OSError` if not."""
+        handshake, self._below = self._handshake, below
+        assert handshake is not None
+        if self._below.is_closing():
+            raise ConnectionResetError
+        self._below.set_protocol(self)
+        self._shake_hands(handshake)
+        await handshake
+
+    def _shake_hands(self, handshake: "asyncio.Future[None]") -> None:
+        try:
+            self._session.do_handshake()
+        except ssl.SSLWantReadError:
+            self._send_pending()
+        except ssl.SSLError as error:
+            self._fail(error)
+        else:
+            self._send_pending()
+            self._handshake = None
+            self._above.connection_made(self)
+            if not handshake.done():
+                handshake.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        incoming = self._incoming
+        incoming.write(data)
+        if self._handshake is not None:
+            self._shake_hands(self._handshake)
+            if self._handshake is not None:
+                return
+        pieces = []
+        ending: ssl.SSLError | None = None
+        try:
+            # Each read takes one whole record, so an empty buffer means that none is left.
+            while incoming.pending:
+                if not (piece := self._session.read(_RECORD)):
+                    raise ssl.SSLZeroReturnError
+                pieces.append(piece)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            ending = error.with_traceback(None)
+        if self._outgoing.pending:
+            self._send_pending()
+        if pieces:
+            self._above.data_received(b"".join(pieces))
+        if ending is not None:
+            self._fail(None if isinstance(ending, ssl.SSLZeroReturnError) else ending)
+
+    def pause_writing(self) -> None:
+        self._above.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._above.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc is not None and self._handshake is None and (unread := last_words(self._below)):
+            self.data_received(unread)
+        if self._handshake is None:
+            self._above.connection_lost(self._error or exc)
+        elif not self._handshake.done():
+            self._handshake.set_exception(self._error or exc or ConnectionResetError())
+        # It holds this object, and the cycle would keep the session's buffers until a collection.
+        self._above = asyncio.Protocol()
+
+    def write(self, data: Any) -> None:
+        self.writelines((data,))
+
+    def writelines(self, list_of_data: Iterable[Any]) -> None:
+        records = []
+        try:
+            for data in list_of_data:
+                view = memoryview(data)
+                for start in range(0, len(view), _RECORD):
+                    # One at a time, because the buffer between them never shrinks.
+                    self._session.write(view[start : start + _RECORD])
+                    records.append(self._outgoing.read())
+        except ssl.SSLError as error:
+            self._fail(error.with_traceback(None))
+        if not self._below.is_closing():
+            self._below.writelines(records)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._session if name == "ssl_object" else self._below.get_extra_info(name, default)
+
+    def close(self) -> None:
+        with contextlib.suppress(ssl.SSLError):  # it would wait for the peer's own goodbye
+            self._session.unwrap()
+        self._send_pending()
+        self._below.close()
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._above = cast(asyncio.Protocol, protocol)
+
+    def get_write_buffer_size(self) -> int:
+        return self._below.get_write_buffer_size()
+
+    def pause_reading(self) -> None:
+        self._below.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._below.resume_reading()
+
+    def is_closing(self) -> bool:
+        return self._below.is_closing()
+
+    def abort(self) -> None:
+        self._below.abort()
+
+    def _send_pending(self) -> None:
+        if self._outgoing.pending and not self._below.is_closing():
+            self._below.write(self._outgoing.read())
+
+    def _fail(self, error: Exception | None) -> None:
+        self._error = self._error or error
+        self._below.abort()

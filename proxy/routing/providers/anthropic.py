@@ -1,0 +1,46 @@
+"""The Messages API itself, at Anthropic or at a gateway."""
+
+import re
+
+from proxy.config import schema
+from proxy.messages.outline.draft import Draft
+from proxy.messages.wire.headers import Caller
+from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
+from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY
+from proxy.routing.translate.formats import ESTIMATED, rough_tokens
+
+_FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
+
+
+def estimated_count(draft: Draft) -> bytes:
+    """An answer to `count_tokens`, with a flat price for each image or document."""
+    text, files = _FILE_DATA.subn(b"", b"".join(draft.render()))
+    return b'{"input_tokens":%d}' % rough_tokens(len(text), files)
+
+
+class Anthropic(Provider):
+    key_style = "x-api-key"
+    relays_paths = True
+    models_path: str | None = "/v1/models?limit=1000"
+
+    def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
+        super().__init__(name, settings, is_default=is_default)
+        is_first_party = self.url.is_anthropic if settings.first_party is None else settings.first_party
+        self.capabilities = (FIRST_PARTY if is_first_party else GATEWAY).overridden_by(settings)
+        usual_search = "expand" if not self.capabilities.tool_search else "inject" if is_first_party else "keep"
+        self.tool_search = settings.tool_search or usual_search
+
+    def encode(self, order: Order) -> Outbound:
+        if order.counts_tokens and not self.capabilities.count_tokens:
+            return Outbound(COUNT_TOKENS, [], reasons=(ESTIMATED,), answer=estimated_count(order.draft))
+        return self.wrap(order)
+
+    def wrap(self, order: Order) -> Outbound:
+        """The request in this destination's envelope."""
+        draft, path = order.draft, (COUNT_TOKENS if order.counts_tokens else MESSAGES) + order.query
+        if order.original is not None and not draft.is_changed:
+            return Outbound(path, [order.original], draft.betas)
+        return Outbound(path, draft.render(), draft.betas, "spliced")
+
+    async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
+        return await super().authorize(request, None) if own is None else self.with_userinfo(own.credential_lines)

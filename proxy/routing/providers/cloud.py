@@ -1,0 +1,128 @@
+"""Claude at a cloud. This serves those that speak the Messages API; Bedrock and Vertex add their envelopes to it."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from proxy.config import clouds, schema
+from proxy.messages.outline.draft import Draft
+from proxy.messages.repairs.healing import Lessons
+from proxy.messages.wire.headers import JSON, Caller, Headers, returned_headers
+from proxy.routing.providers import bridge, model_ids
+from proxy.routing.providers.anthropic import Anthropic, estimated_count
+from proxy.routing.providers.base import Decoder, Order, Outbound
+from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY, Capabilities
+from proxy.routing.providers.cloud_auth import CloudAuth
+from proxy.routing.providers.cloud_errors import cloud_error, is_in_envelope
+
+# A client's own would steer billing or guardrails under the operator's identity, or break the signature.
+_CLOUD_HEADERS = (b"x-amz", b"x-goog-", b"x-vertex-", b"x-ms-")
+_CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'|Input tag")
+
+
+class Offer(NamedTuple):
+    """What an endpoint takes."""
+
+    capabilities: Capabilities
+    model_id: Callable[[str, str], str] = lambda name, region: name
+    refused_betas: frozenset[str] = frozenset()
+    refused_fields: tuple[str, ...] = ()
+    has_search_beta: bool = False
+
+
+_HOSTED = replace(GATEWAY, is_strict=True)
+_NEVER = frozenset(("prompt-caching-scope", "server-side-fallback", "oauth"))
+_OFFERS = {
+    clouds.BEDROCK: Offer(_HOSTED, model_ids.bedrock_id, _NEVER, ("fallbacks", "diagnostics", "context_hint"), True),
+    clouds.MANTLE: Offer(_HOSTED, model_ids.mantle_id, _NEVER | {"fallback-credit"}, ("fallbacks",), True),
+    clouds.VERTEX: Offer(replace(_HOSTED, web_search=True), model_ids.vertex_id, _NEVER, ("fallbacks",), True),
+    clouds.FOUNDRY: Offer(replace(FIRST_PARTY, advisor=False), model_ids.foundry_id, refused_fields=("fallbacks",)),
+    clouds.PLATFORM: Offer(FIRST_PARTY, refused_fields=("fallbacks",)),
+    clouds.MANAGED: Offer(FIRST_PARTY),
+}
+
+
+class CloudDecoder(Decoder):
+    def headers(self, headers: Headers) -> Headers:
+        """An error may come as HTML, and leaves as JSON."""
+        kept = [header for header in returned_headers(headers) if not header[0].startswith(b"x-amzn-")]
+        named = dict(headers)
+        if b"request-id" not in named and b"x-amzn-requestid" in named:
+            kept.append((b"request-id", named[b"x-amzn-requestid"]))
+        if named.get(b"content-type", b"").lower().startswith(b"text/event-stream") and not self.reframes:
+            return kept
+        return [header for header in kept if header[0] != b"content-type"] + ([] if self.reframes else JSON)
+
+    def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        if is_in_envelope(body):
+            return status, body
+        error = cloud_error(status, body, dict(headers).get(b"x-amzn-errortype", b"").decode("latin-1"))
+        return error.status, error.body
+
+
+class CountDecoder(CloudDecoder):
+    """Not every model can be counted, and a client does better with an estimate than with an error."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+    def document(self, body: bytes) -> bytes:
+        if found := re.search(rb'"input(_t|T)okens"\s*:\s*(\d+)', body):
+            return body if found[1] == b"_t" else b'{"input_tokens":%b}' % found[2]
+        return self._estimate()
+
+    def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        if status == 404 or (status in (400, 403) and _CANNOT_COUNT.search(body)):
+            return 200, self._estimate()
+        return super().error(status, headers, body)
+
+    def _estimate(self) -> bytes:
+        self.estimated = True
+        return estimated_count(self._draft)
+
+
+class Cloud(CloudAuth, Anthropic):
+    heals = bridge.HEALS
+    decoder = CloudDecoder()
+    replaced_headers: frozenset[bytes] = frozenset()
+
+    def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
+        super().__init__(name, settings, is_default=is_default)
+        self.endpoint = clouds.endpoint_of(settings)
+        self._offer = offer = _OFFERS[self.endpoint] if self.endpoint else Offer(self.capabilities)
+        if settings.first_party is None:
+            self.capabilities = offer.capabilities.overridden_by(settings)
+        if self.endpoint is clouds.BEDROCK and settings.format == "anthropic":  # it has no route for counting
+            self.capabilities = replace(self.capabilities, count_tokens=False).overridden_by(settings)
+        self._refused_betas = offer.refused_betas.union(() if self.capabilities.advisor else ["advisor-tool"])
+        if self.endpoint is clouds.MANAGED:
+            self.key_style = "bearer"
+        # A signature covers the body, and other paths' bodies are streamed.
+        if settings.auth == "aws" or settings.format != "anthropic":
+            self.relays_paths = False
+        if self.endpoint in (clouds.BEDROCK, clouds.MANTLE, clouds.VERTEX, clouds.FOUNDRY):
+            self.models_path = None
+
+    def model_id(self, model: str) -> str:
+        return (self.settings.models or {}).get(model) or self._offer.model_id(model, self.settings.region or "")
+
+    def adapt(self, draft: Draft, lessons: Lessons) -> list[str]:
+        offer = self._offer
+        has_search = self.tool_search != "expand" and bridge.TOOL_SEARCH not in lessons
+        is_renamed = offer.has_search_beta and bridge.name_tool_search(draft, is_offered=has_search)
+        is_bridged = bridge.leave_out(draft, self._refused_betas, offer.refused_fields) or is_renamed
+        return [*([bridge.BRIDGED] if is_bridged else ()), *bridge.apply_lessons(draft, lessons)]
+
+    def wrap(self, order: Order) -> Outbound:
+        request = super().wrap(order)
+        request.decoder = CountDecoder(order.draft) if order.counts_tokens else self.decoder
+        return request
+
+    def client_lines(self, caller: Caller, request: Outbound) -> bytes:
+        replaced = {name for name in caller.named if name.startswith(_CLOUD_HEADERS)}
+        replaced.update(self.own_headers, self.replaced_headers)
+        if self.relays_paths:
+            return caller.forwarded(request.betas, replaced)
+        return caller.forwarded(request.betas, replaced | {b"content-type"}) + b"content-type: application/json\r\n"

@@ -1,0 +1,100 @@
+"""Providers that speak one of OpenAI's formats."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from proxy import __version__
+from proxy.config import schema
+from proxy.messages.outline.draft import Draft
+from proxy.messages.repairs.healing import Heal, Lessons, Refusal
+from proxy.messages.repairs.schemas import flatten_root_unions
+from proxy.messages.stream.message import Json
+from proxy.messages.wire.headers import Caller, Headers
+from proxy.messages.wire.text import read_object
+from proxy.routing.providers.base import Decoder, Order, Outbound, Provider
+from proxy.routing.providers.capabilities import Capabilities
+from proxy.routing.translate import quirks
+from proxy.routing.translate.failures import translate_error
+from proxy.routing.translate.formats import ESTIMATED, FORMATS, translate_request
+from proxy.routing.translate.writer import Translator
+
+_LINES = b"content-type: application/json\r\nuser-agent: seamline/%b\r\n" % __version__.encode()
+_KEPT_HEADERS = {
+    b"retry-after": b"retry-after",
+    b"retry-after-ms": b"retry-after-ms",
+    b"x-should-retry": b"x-should-retry",
+    b"x-request-id": b"request-id",
+}
+
+
+class _Translating(Decoder):
+    reframes = True
+
+    def __init__(self, translator: Translator, model: str) -> None:
+        self._translator, self._model = translator, model
+        self.decode_one_delta = translator.decode_one_delta  # type: ignore[method-assign]  # one call fewer for each event
+
+    @property
+    def model(self) -> str:  # type: ignore[override]
+        return self._translator.model or self._model
+
+    @property
+    def usage(self) -> Json | None:  # type: ignore[override]
+        return self._translator.usage
+
+    def headers(self, headers: Headers) -> Headers:
+        return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
+
+    def feed(self, data: bytes) -> bytes:
+        return self._translator.feed(data)
+
+    def end(self) -> bytes:
+        return self._translator.end()
+
+    def document(self, body: bytes) -> bytes:
+        document = read_object(body)
+        return self.feed(body) + self.end() if document is None else self._translator.feed_document(document)
+
+    def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        error = translate_error(status if status >= 400 else 502, body)
+        return error.status, error.body
+
+
+class OpenAI(Provider):
+    capabilities = Capabilities()
+    heals: Sequence[Heal] = quirks.HEALS
+    models_path = "/models"
+
+    def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
+        super().__init__(name, settings, is_default=is_default)
+        self.tool_search = "expand"
+        self.heals = tuple(replace(heal, learn=partial(self._useful_lesson, heal)) for heal in quirks.HEALS)
+
+    def adapt(self, draft: Draft, lessons: Lessons) -> Iterable[str]:
+        if quirks.PLAIN_SCHEMAS in quirks.quirks_of(lessons):
+            flatten_root_unions(draft)
+        return ()
+
+    def encode(self, order: Order) -> Outbound:
+        made = translate_request(order.draft, self.name, self.settings, order.lessons, order.limit)
+        decoder = _Translating(made.translator, order.model)
+        request = Outbound(FORMATS[self.settings.format].path, made.body, (), "translated", decoder, made.reasons)
+        if order.counts_tokens:
+            request.reasons = [*request.reasons, ESTIMATED]
+            request.answer = b'{"input_tokens":%d}' % made.estimate_tokens()
+        return request
+
+    def client_lines(self, caller: Caller, request: Outbound) -> bytes:
+        return _LINES
+
+    def _useful_lesson(self, heal: Heal, refusal: Refusal) -> Iterable[str]:
+        """Quirks that would not change the refused request are not its cause, and must not cost a later one."""
+        lesson = frozenset(heal.lesson(refusal))
+        grown = {**refusal.known, heal.cause: lesson.union(refusal.known.get(heal.cause, ()))}
+        return lesson if lesson and self._body(refusal.sent, refusal.known) != self._body(refusal.sent, grown) else ()
+
+    def _body(self, sent: Draft, lessons: Lessons) -> bytes:
+        draft = sent.copy()
+        self.adapt(draft, lessons)
+        return b"".join(translate_request(draft, self.name, self.settings, lessons, 0).body)

@@ -1,0 +1,99 @@
+"""One request's view of the soft state. Its keys cost hashing, so each is made only if something could be found."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from proxy.messages.outline.model import Outline
+from proxy.messages.repairs.healing import NO_LESSONS, Lessons
+from proxy.routing.choice import Reach, by_rendezvous, is_in_tool_loop
+from proxy.routing.conversation import digest, preamble_digest
+from proxy.routing.state.memory import ON_ITS_CREDENTIAL, Memory, read_lessons, read_refusals
+from proxy.routing.table import Route, Target
+
+_LONGEST_COOLDOWN = 3600.0
+_PIN_SECONDS = 3600.0
+_LESSON_SECONDS = 24 * 3600.0
+
+
+class Recall(msgspec.Struct, gc=False):
+    memory: Memory
+    key: str  # the client key's name, if there are keys
+    credential: bytes  # the caller's own
+    conversation: bytes
+    counts_tokens: bool
+    _home: Target | None = None  # where the conversation belongs, if there is a choice
+    _pin_key: str = ""
+
+    def order(self, route: Route, targets: Sequence[Target], outline: Outline, is_own: bool) -> Sequence[Target]:
+        """The pinned target first and cooling ones last: they are still tried if nothing else works."""
+        if len(targets) == 1:
+            return targets
+        if route.balanced:
+            targets = by_rendezvous(targets, self.conversation)
+        envelope, cooldowns = outline.envelope, self.memory.cooldowns
+        # A thread's later requests may leave out `system` and `tools`.
+        preamble = b"" if envelope.has_thread else preamble_digest(outline)
+        self._home = targets[0]
+        self._pin_key = digest(self.key.encode(), route.name.encode(), self.conversation, preamble).hex()
+        if not self.key:
+            self._pin_key = self._owned(digest(self.credential, self._pin_key.encode()))
+        pinned = self.memory.pins.get(self._pin_key)
+        if envelope.continues_thread:  # only the target that holds the thread can continue it
+            return [next((target for target in targets if target.name.encode() == pinned), targets[0])]
+        if pinned and is_in_tool_loop(outline):
+            targets = sorted(targets, key=lambda target: target.name.encode() != pinned)
+        if not cooldowns.entries:
+            return targets
+        return sorted(targets, key=lambda t: any(cooldowns.get(self._cooldown_key(t, r, is_own)) for r in Reach))
+
+    def served_by(self, target: Target) -> None:
+        if self._home is None or self.counts_tokens:
+            return
+        if target != self._home:
+            self.memory.pins.put(self._pin_key, target.name.encode(), _PIN_SECONDS)
+        else:
+            self.memory.pins.forget(self._pin_key)
+
+    def cool(self, target: Target, reach: Reach, seconds: float, is_own: bool) -> None:
+        if seconds > 0:
+            self.memory.cooldowns.put(self._cooldown_key(target, reach, is_own), b"1", min(seconds, _LONGEST_COOLDOWN))
+
+    def lessons(self, target: Target, outline: Outline) -> Lessons:
+        memory = self.memory
+        if memory.lessons.entries and (stored := memory.lessons.get(self.lesson_key(target, outline))):
+            return read_lessons(stored)
+        if memory.refusals.entries and (
+            stored := memory.refusals.get(self._about(target.provider.name, outline).hex())
+        ):
+            return read_refusals(stored, target.model)
+        return NO_LESSONS
+
+    def lesson_key(self, target: Target, outline: Outline) -> str:
+        return self._owned(self._about(target.name, outline))
+
+    def remember(self, lesson_key: str, lessons: Lessons) -> None:
+        """What `count_tokens` refuses says nothing of what `/v1/messages` takes."""
+        if not self.counts_tokens:
+            self.memory.lessons.put(lesson_key, msgspec.json.encode(lessons), _LESSON_SECONDS)
+
+    @property
+    def _account(self) -> bytes:
+        """With no client keys, the caller's own credential is what tells one from another."""
+        return self.key.encode() or self.credential
+
+    def _about(self, destination: str, outline: Outline) -> bytes:
+        return digest(self._account, destination.encode(), self.conversation, preamble_digest(outline))
+
+    def _owned(self, key: bytes) -> str:
+        return f"{digest(self._account).hex()[:3]}:{key.hex()}"
+
+    def _cooldown_key(self, target: Target, reach: Reach, is_own: bool) -> str:
+        """`is_own`: the caller's own credential goes to the default provider."""
+        name = f"{target.name} count_tokens" if self.counts_tokens else target.name
+        credential = self.credential if is_own and target.provider.is_default else b""
+        if reach is Reach.CALLER:
+            return self._owned(digest(name.encode(), self._account, credential))
+        if reach is Reach.CREDENTIAL and credential:
+            return self._owned(digest(name.encode(), credential))
+        return name + ON_ITS_CREDENTIAL if reach is Reach.CREDENTIAL else name

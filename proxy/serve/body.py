@@ -1,0 +1,101 @@
+"""Reads a request's body, within the limits. The memory that it takes follows the bytes that have arrived."""
+
+import asyncio
+import io
+import zlib
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from proxy.config.schema import MB
+from proxy.messages.errors import ApiError
+from proxy.messages.wire.inflate import ENCODINGS, Inflater
+from proxy.serve.exchange import Exchange
+
+# The buffer for a declared length is made once this share of it has come.
+_SHARE_BEFORE_TRUST = 8
+
+
+async def read_body(exchange: Exchange) -> bytes:
+    content, named = exchange.request.content, exchange.caller.named
+    encoding = named.get(b"content-encoding")
+    if encoding is None and content.is_eof():
+        whole = exchange.connection.whole_body()
+        _hold(exchange, len(whole))
+        return whole
+    length = int(named.get(b"content-length", 0))
+    _check_size(exchange, length, exchange.body_room.fits(length))
+    if encoding is not None and (encoding := encoding.strip().lower()) != b"identity":
+        return await _inflated(exchange, encoding)
+    invite_body(exchange)
+    # Unlike a join, this never holds the body twice: `getvalue` gives up its own buffer.
+    with io.BytesIO() as body:
+        while not content.at_eof():
+            is_trusted = length and (content.total_bytes + exchange.connection.unread()) * _SHARE_BEFORE_TRUST >= length
+            if is_trusted and exchange.body_room.resize(length):
+                return await _rest_in_place(exchange, body, length)
+            chunk = await read_chunk(exchange)
+            _hold(exchange, body.tell() + len(chunk))
+            body.write(chunk)
+        return body.getvalue()
+
+
+async def _rest_in_place(exchange: Exchange, start: io.BytesIO, length: int) -> bytes:
+    body = io.BytesIO(bytes(length))  # never closed: after a reset, the loop may still hold a view of it
+    body.write(start.getvalue())
+    start.close()
+    while chunk := exchange.request.content.read_nowait():
+        body.write(chunk)
+    if body.tell() < length:
+        with body.getbuffer() as room:
+            await exchange.connection.fill(room, body.tell())
+    return body.getvalue()
+
+
+async def _inflated(exchange: Exchange, encoding: bytes) -> bytes:
+    if encoding not in ENCODINGS:
+        raise ApiError(415, f"Content-Encoding {encoding[:20].decode('latin-1')} is not supported. Use gzip, or none.")
+    invite_body(exchange)
+    inflater = Inflater()
+    with io.BytesIO() as body:
+        try:
+            while not exchange.request.content.at_eof():
+                for piece in inflater.feed(await read_chunk(exchange)):
+                    _hold(exchange, body.tell() + len(piece))
+                    body.write(piece)
+                    await asyncio.sleep(0)  # one read can expand a thousandfold
+            if inflater.is_complete:
+                return body.getvalue()
+        except zlib.error:
+            pass
+    raise ApiError(400, f"The request body is not valid {encoding.decode()}.")
+
+
+def invite_body(exchange: Exchange) -> None:
+    if b"expect" in exchange.caller.named and exchange.request.version >= (1, 1):
+        exchange.connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+async def read_chunk(exchange: Exchange) -> bytes:
+    """The next piece of the body as it arrived, which may be empty."""
+    connection = exchange.connection
+    connection.is_uploading = True
+    connection.check_framing()
+    connection.read_on()
+    try:
+        return (await exchange.request.content.readchunk())[0]
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise ApiError(400, "The request body's HTTP framing is broken.") from None
+    finally:
+        connection.is_uploading = False
+
+
+def _hold(exchange: Exchange, size: int) -> None:
+    _check_size(exchange, size, exchange.body_room.resize(size))
+
+
+def _check_size(exchange: Exchange, size: int, fits: bool) -> None:
+    if size > exchange.table.largest_body:
+        raise ApiError(413, f"The request body is over the limit of {exchange.table.largest_body // MB} MB.")
+    if not fits:
+        raise ApiError(529, "Seamline holds too many request bytes. Try again shortly.")

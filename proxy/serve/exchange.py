@@ -1,0 +1,171 @@
+"""What every request has in common: admission, timeouts, and the one step that records its outcome."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Protocol
+
+from aiohttp import web
+
+from proxy.messages.errors import ApiError
+from proxy.messages.wire.headers import Caller
+from proxy.money.units import new_id
+from proxy.net.downstream import ClientConnection
+from proxy.net.reply import Reply
+from proxy.observe.record import Record
+from proxy.routing.providers.base import Provider
+from proxy.routing.table import UNLIMITED
+from proxy.serve.admit.capacity import Lease
+from proxy.serve.admit.keys import CREDENTIAL_REPLACED, Identity, check_key, identify
+from proxy.serve.admit.limits import Ticket
+from proxy.serve.relay.client import ClientStream, State
+from proxy.serve.runtime import TICK_SECONDS, Runtime
+
+_OWN_OUTCOMES = {500: "fault", 502: "unreachable", 504: "timeout", 529: "overloaded"}
+
+Handler = Callable[["Exchange"], Awaitable[None]]
+"""Answers through `client`, or raises `ApiError`."""
+
+
+class Timed(Protocol):
+    def tick(self, now: float) -> None: ...
+
+
+class Exchange:
+    __slots__ = (
+        "_answer_room", "_interruption", "_is_known", "_stream", "_task", "body_room", "caller", "client",
+        "connection", "identity", "outline_key", "record", "reply", "request", "runtime", "scope", "table",
+        "ticket", "timed",
+    )  # fmt: skip
+
+    def __init__(self, runtime: Runtime, request: web.BaseRequest, path: str) -> None:
+        table, connection = runtime.table, ClientConnection.of(request)
+        self.runtime, self.table, self.request, self.connection = runtime, table, request, connection
+        who = connection.remembered
+        if who is None or who.table is not table or not who.caller.stands_for(request.raw_headers):
+            outline = who and who.small_outline
+            who = connection.remembered = identify(table, Caller(request.raw_headers))
+            who.small_outline = outline
+        self.identity: Identity = who
+        self.caller, self.scope, self._is_known = who.caller, who.scope or UNLIMITED, who.scope is not None
+        now = runtime.clock()
+        self.record = Record(
+            new_id(now),
+            path,
+            time.monotonic(),
+            now,
+            owner=who.owner,
+            session=who.session,
+            agent=who.agent,
+            address=connection.address,
+            user_agent=who.user_agent,
+            traceparent=who.traceparent,
+        )
+        self.reply = Reply(request, connection, may_keep=not runtime.is_leaving)
+        self.client = ClientStream(self.reply, table.largest_answer, self.record.id)
+        self.outline_key: Hashable = None  # under which the body's outline is cached
+        self.ticket: Ticket | None = None
+        self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
+        self.body_room = Lease(runtime.in_flight, who.owner)
+        self._stream = Lease(runtime.streams, who.owner)
+        self._answer_room: Lease | None = None
+        self._interruption: ApiError | None = None
+
+    async def run(self, serve: Handler, *, is_traffic: bool = True) -> None:
+        """Only traffic needs a client key and is recorded: polling the request log must not fill it."""
+        self._task = asyncio.current_task()
+        self.connection.begin(self.request.content)
+        self.runtime.open.add(self)
+        try:
+            await self._answer(serve, is_traffic)
+            if self.connection.is_behind:
+                self.body_room.force(0)
+                self.hold_answer(0)
+                await self.connection.catch_up()
+        except asyncio.CancelledError:
+            if not self._is_own_interruption():
+                raise
+            self.reply.abort()
+        finally:
+            self._finish(is_traffic)
+
+    def is_on_own_credential(self, provider: Provider) -> bool:
+        """The caller's credential goes to the default provider alone, and never in place of a cloud's."""
+        if self.scope is UNLIMITED:
+            return provider.uses_caller_credential
+        return provider.is_default and self.scope.key.own_credential and provider.takes_own_credentials
+
+    def hold_answer(self, size: int) -> bool:
+        """Count what is held of the answer, and what the client has yet to take. False if there is no room for it."""
+        room = self._answer_room = self._answer_room or Lease(self.runtime.in_flight, self.record.owner)
+        room.force(size + self.connection.transport.get_write_buffer_size())
+        return not room.is_crowding
+
+    def interrupt(self, error: ApiError) -> None:
+        if self._task is not None and self._interruption is None:
+            self._interruption = error
+            self._task.cancel()
+
+    def tick(self, now: float) -> None:
+        settings = self.table.server
+        if self.connection.is_uploading and self.connection.quiet_seconds(now) > settings.client_timeout_seconds:
+            self.interrupt(ApiError(408, "The request body stopped arriving."))
+        for timed in self.timed:
+            timed.tick(now)
+        self.client.ping_if_silent(now, settings.ping_seconds - TICK_SECONDS)
+
+    async def _answer(self, serve: Handler, is_traffic: bool) -> None:
+        try:
+            if is_traffic:
+                self._admit()
+            await serve(self)
+        except ApiError as refusal:
+            self._refuse(refusal)
+        except asyncio.CancelledError:
+            if (error := self._interruption) is None or not self._is_own_interruption():
+                raise
+            self._refuse(error)
+        except ConnectionError:
+            self.reply.abort()
+        except Exception as fault:
+            self.runtime.recorder.fault("other", fault)
+            self._refuse(ApiError(500, "Seamline failed while serving this request. Its log says where."))
+
+    def _admit(self) -> None:
+        runtime, record, caller = self.runtime, self.record, self.caller
+        scope = self.scope
+        if self.table.needs_key:
+            record.key, record.team = scope.name, scope.key.team or ""
+            check_key(scope if self._is_known else None, caller)
+            if caller.credentials and not scope.key.own_credential:
+                record.reasons.append(CREDENTIAL_REPLACED)
+        if runtime.is_draining:
+            raise ApiError(529, "This Seamline instance is shutting down. Try again.")
+        if not self._stream.resize(1):
+            raise ApiError(529, "Seamline has too many requests open. Try again shortly.")
+        if scope is not UNLIMITED:
+            self.ticket = runtime.limits.admit(scope.name)
+
+    def _is_own_interruption(self) -> bool:
+        """If not, the client has left."""
+        error, self._interruption = self._interruption, None
+        return error is not None and self._task is not None and not self._task.uncancel()
+
+    def _refuse(self, error: ApiError) -> None:
+        if self.client.state is not State.ENDED:
+            self.reply.keep_alive &= self.request.content.is_eof() and not self.runtime.is_leaving
+            self.client.refuse(error)
+            self.record.outcome, self.record.error = _OWN_OUTCOMES.get(error.status, "rejected"), error.message
+
+    def _finish(self, is_traffic: bool) -> None:
+        self._task = self.client.on_commit = None  # or a cycle would keep the body until a collection
+        self.runtime.open.discard(self)
+        self.connection.end()
+        for lease in self.body_room, self._stream, self._answer_room:
+            if lease is not None and lease.size:
+                lease.force(0)
+        if is_traffic:
+            self.record.status = self.reply.status
+            if self.ticket is not None:
+                self.ticket.settle(self.record)
+            self.runtime.recorder.finish(self.record)

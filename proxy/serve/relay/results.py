@@ -1,0 +1,51 @@
+"""How an upstream request can end. Whatever the result, what it used is in the request's record already."""
+
+from msgspec import Struct
+
+from proxy.messages.errors import ApiError
+from proxy.messages.wire.headers import JSON, Headers
+from proxy.net.upstream import UpstreamError
+
+
+class Completed(Struct, frozen=True, gc=False):
+    """The client has been given a whole answer."""
+
+
+class Paused(Struct, frozen=True, gc=False):
+    """The upstream paused the turn, and its ending is held back."""
+
+
+class WantsAdvice(Struct, frozen=True, gc=False):
+    """The model called the proxy's Advisor, and its ending is held back."""
+
+
+class Failure(Struct, gc=False):
+    provider: str
+    status: int
+    headers: Headers
+    body: bytes  # in the API's envelope, unless the upstream chose otherwise
+    cause: str = ""  # connect, timeout, cut, auth or error-event; nothing if the status says it
+    event: bytes = b""  # the `error` event as it came
+    reasons: list[str] | None = None  # what was changed in the request that met it
+
+    @property
+    def usefulness(self) -> tuple[bool, bool]:
+        """An error that a client retries only delays its work. Then the upstream's own words beat ours."""
+        return self.status in (408, 409, 429) or self.status >= 500, isinstance(self, Refused)
+
+
+class Refused(Failure, gc=False):
+    """The upstream's own error, as a status or as an event."""
+
+
+class Broken(Failure, gc=False):
+    """The upstream could not be reached, fell silent or broke off. The error is in Seamline's words."""
+
+    @classmethod
+    def by(cls, provider: str, problem: UpstreamError) -> "Broken":
+        error = ApiError(504 if problem.cause == "timeout" else 502, f'The provider "{provider}" {problem}.')
+        return cls(provider, error.status, JSON, error.body, problem.cause)
+
+
+Result = Completed | Paused | WantsAdvice | Refused | Broken
+COMPLETED, PAUSED, WANTS_ADVICE = Completed(), Paused(), WantsAdvice()

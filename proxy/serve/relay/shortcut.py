@@ -1,0 +1,67 @@
+"""Most reads of a stream are one HTTP chunk that holds one delta. They go around the HTTP parser and the joiner."""
+
+from collections.abc import Callable
+
+from proxy.messages.stream.usage import DELTA_FRAMING, Spend
+from proxy.net.upstream import Bypass, Connection
+from proxy.routing.providers.base import Decoder
+from proxy.serve.relay.client import ClientStream
+
+_LONGEST_READ = 1024  # a longer one goes to the parser
+# How such a chunk begins, by its whole length. Where no chunk has that length, something too long for a read of it.
+_STARTS = [bytes(_LONGEST_READ)] * _LONGEST_READ
+for _size in range(len(b"event: content_block_delta\ndata: \n\n"), _LONGEST_READ - len(b"fff\r\n\r\n")):
+    _STARTS[len(b"%x\r\n\r\n" % _size) + _size] = b"%x\r\nevent: content_block_delta\ndata: " % _size
+_CHUNK_SIZES = {b"%x" % size: size + 2 for size in range(4096)}
+
+
+class Shortcut(Bypass):
+    """For an upstream that speaks the client's format. Sending a read on as it is saves 23% of a turn's CPU."""
+
+    __slots__ = ("_client", "_decoder", "_sent", "_spend", "_write")
+    _FRAMING = DELTA_FRAMING + len(b"ff\r\n\r\n")
+
+    def __init__(
+        self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
+    ) -> None:
+        super().__init__(source)
+        self._write, self._client, self._decoder, self._spend = write, client, decoder, spend
+        self._sent: list[bytes] = []
+
+    @staticmethod
+    def offer(source: Connection, client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
+        kind, write = _Reframing if decoder.reframes else Shortcut, client.chunk_writer
+        return None if write is None else kind(source, write, client, decoder, spend)
+
+    def data_received(self, data: bytes) -> None:
+        size = len(data)
+        rest = data.removeprefix(_STARTS[size]) if size < _LONGEST_READ else data
+        if len(rest) < size and rest.partition(b"\n")[2] == b"\n\r\n":
+            self._write(data)
+            self._sent.append(data)  # where it is kept, its framing reads as an unknown field and a blank line
+        else:
+            self.decline(data)
+
+    def settle(self) -> bool:
+        """Count and keep what was sent since the last call, if anything. At each read, that cost 3% of a turn."""
+        if not self._sent:
+            return False
+        sent = b"".join(self._sent)
+        self._spend.output_characters += len(sent) - len(self._sent) * self._FRAMING
+        self._sent.clear()
+        if self._client.kept is not None:
+            self._client.kept += sent
+        return True
+
+
+class _Reframing(Shortcut):
+    __slots__ = ()
+    _FRAMING = DELTA_FRAMING
+
+    def data_received(self, data: bytes) -> None:
+        size, _, rest = data.partition(b"\r\n")
+        if _CHUNK_SIZES.get(size) == len(rest) and (event := self._decoder.decode_one_delta(rest[:-2])):
+            self._write(b"%x\r\n%b\r\n" % (len(event), event))
+            self._sent.append(event)
+        else:
+            self.decline(data)

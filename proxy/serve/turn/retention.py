@@ -1,0 +1,61 @@
+"""Why a request's body is still held, and the budget that it counts against. Nothing else refers to the body."""
+
+from enum import Enum, auto
+
+from proxy.routing.policy.plan import Ask, Plan
+from proxy.serve.admit.capacity import Lease
+
+
+class Need(Enum):
+    """What the body is wanted for after the commit point."""
+
+    NOTHING = auto()
+    PAUSE = auto()  # given up if there is no room, and the pause is then relayed
+    ADVISOR = auto()  # which cannot do without it
+
+
+class Retention:
+    """Until the commit point, the body counts as in flight. After it, as kept, or it is let go."""
+
+    __slots__ = ("_ask", "_in_flight", "_kept", "_size", "need", "plan")
+
+    def __init__(self, ask: Ask, in_flight: Lease, kept: Lease) -> None:
+        self._ask: Ask | None = ask
+        self._in_flight, self._kept, self._size = in_flight, kept, len(ask.body)
+        self.plan: Plan | None = None  # of the latest attempt
+        self.need = Need.NOTHING
+
+    @property
+    def ask(self) -> Ask:
+        assert self._ask is not None, "the body was let go"
+        return self._ask
+
+    @property
+    def body(self) -> bytes | None:
+        return self._ask.body if self._ask else None
+
+    def keep_for(self, need: Need) -> bool:
+        """False if there is no room to keep it for a pause."""
+        has_room = need is Need.NOTHING or self._kept.resize(max(self._size, self._kept.size))
+        self.need = need if has_room or need is Need.ADVISOR else Need.NOTHING
+        return has_room
+
+    def commit(self) -> None:
+        self.plan = None
+        if self.need is Need.NOTHING:
+            self.let_go()
+        elif self._kept.size:
+            self._in_flight.force(0)
+
+    def grow(self, answer_size: int) -> bool:
+        """A later leg needs the answer so far too. False if the budget has no room for both."""
+        return self._kept.resize(self._size + answer_size)
+
+    def let_go(self) -> None:
+        if self._ask is None:
+            return
+        self._ask = self.plan = None
+        self.need = Need.NOTHING
+        for lease in self._kept, self._in_flight:
+            if lease.size:
+                lease.force(0)

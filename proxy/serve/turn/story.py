@@ -1,0 +1,59 @@
+"""One Messages request, from its body to the end of the one message that answers it."""
+
+from proxy.messages.outline.read import MisfitError
+from proxy.routing.policy.plan import Ask
+from proxy.routing.table import Route
+from proxy.serve.body import read_body
+from proxy.serve.exchange import Exchange
+from proxy.serve.relay.client import ClientStream
+from proxy.serve.relay.results import Failure, Paused, Refused, Result, WantsAdvice
+from proxy.serve.relay.send import conclude
+from proxy.serve.turn.continuation import Continuation
+from proxy.serve.turn.misfit import forward_misfit
+from proxy.serve.turn.reading import read_ask
+from proxy.serve.turn.turn import Turn
+
+
+async def tell(turn: Turn) -> Result:
+    """The whole story. Each step may raise `ApiError`, and `Exchange` records whatever comes of it."""
+    for target in turn.targets:
+        visit = turn.visit(target)
+        result = await visit.send()
+        while isinstance(result, Refused) and await visit.heals(result):
+            result = await visit.send()
+        if not isinstance(result, Failure):
+            break
+        result = visit.verdict(result)
+        if not turn.fails_over(result):
+            return result
+    else:
+        return turn.most_useful_failure()
+    later = None
+    while isinstance(result, (Paused, WantsAdvice)):
+        later = later or Continuation(turn, visit, _consult)
+        result = await (later.resume() if isinstance(result, Paused) else later.advise())
+    return result
+
+
+async def serve_messages(exchange: Exchange) -> None:
+    turn = await _open(exchange)
+    if turn is not None:
+        with turn:
+            conclude(exchange, turn.seen_by_client(await tell(turn)))
+
+
+async def _open(exchange: Exchange) -> Turn | None:
+    """Its own frame, so that only the turn holds the body while the answer streams."""
+    body = await read_body(exchange)
+    try:
+        return Turn(exchange, exchange.client, *await read_ask(exchange, body))
+    except MisfitError as error:
+        problem = str(error)
+    conclude(exchange, await forward_misfit(exchange, body, problem))
+    return None
+
+
+async def _consult(exchange: Exchange, listener: ClientStream, question: Ask, route: Route) -> tuple[Result, Turn]:
+    """The proxy's Advisor is asked in the same way, with the proxy as the client."""
+    with Turn(exchange, listener, question, route) as turn:
+        return await tell(turn), turn

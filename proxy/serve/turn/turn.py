@@ -1,0 +1,116 @@
+"""What one request holds while it goes from target to target, and when it moves on to the next."""
+
+import time
+from typing import Self
+
+from proxy.messages.errors import ApiError
+from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE
+from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
+from proxy.routing.conversation import conversation_id
+from proxy.routing.policy.plan import Ask
+from proxy.routing.state.recall import Recall
+from proxy.routing.table import Route, Target
+from proxy.serve.admit.capacity import Lease
+from proxy.serve.exchange import Exchange
+from proxy.serve.relay.client import ClientStream, Form, State
+from proxy.serve.relay.results import Broken, Refused, Result
+from proxy.serve.turn.retention import Need, Retention
+from proxy.serve.turn.visit import Visit
+
+
+class Turn:
+    __slots__ = ("_cools", "_failures", "_is_own", "_recall", "client", "exchange", "last", "retention", "targets")
+
+    def __init__(self, exchange: Exchange, client: ClientStream, ask: Ask, route: Route) -> None:
+        """`client` is the exchange's own, unless this is a question to the proxy's Advisor."""
+        self.exchange, self.client = exchange, client
+        runtime, record, caller, default = exchange.runtime, exchange.record, exchange.caller, exchange.table.default
+        conversation = conversation_id(ask.outline, caller.session, caller.agent)
+        is_clients = client is exchange.client
+        record.session = record.session or conversation.hex()
+        # A credential that is only relayed is never used for the proxy's own Advisor.
+        self._is_own = default is not None and exchange.is_on_own_credential(default) and (is_clients or not record.key)
+        credential = b" ".join(caller.credentials)
+        self._recall = Recall(runtime.memory, record.key, credential, conversation, ask.counts_tokens)
+        self.targets = self._recall.order(
+            route, allowed_targets(route, ask.scope, ask.outline), ask.outline, self._is_own
+        )
+        self._cools = len(route.targets) > 1
+        self._failures: list[Refused | Broken] = []
+        self.last: Visit | None = None
+        in_flight = exchange.body_room if is_clients else Lease(runtime.in_flight, record.owner)
+        self.retention = Retention(ask, in_flight, Lease(runtime.kept, record.owner))
+
+    def __enter__(self) -> Self:
+        self.client.on_commit = self._on_commit
+        self.exchange.timed.append(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        record = self.exchange.record
+        self.client.on_commit = None
+        self.exchange.timed.remove(self)
+        if self.last is not None:
+            self.last.close()
+        if isinstance(error, ApiError) and error.code == ADVISOR_OUTSIDE_SCOPE:
+            record.reasons.append(ADVISOR_OUTSIDE_SCOPE)
+            record.count("advisor_decisions", ADVISOR_OUTSIDE_SCOPE)
+        self.retention.let_go()
+
+    def visit(self, target: Target) -> Visit:
+        if self.last is not None:
+            self.last.close()
+        holds = len(self.targets) > 1 or self.client.reply is None
+        is_own = self._is_own and target.provider.is_default
+        self.last = Visit(self.exchange, self.client, self.retention, self._recall, target, holds, is_own)
+        return self.last
+
+    def fails_over(self, failure: Refused | Broken) -> bool:
+        """Whether this failure calls for the next target. If so, this one cools for whomever the failure concerns."""
+        cause = failover_cause(failure.status, failure.cause)
+        if not cause or not self._cools or self.client.state is not State.WAITING:
+            return False
+        assert self.last is not None
+        target = self.last.target
+        # A 400 is the request's own fault, and a lost thread concerns one conversation.
+        if failure.status != 400 and not (failure.status == 404 and self.retention.ask.outline.envelope.has_thread):
+            seconds = retry_after(failure.headers, self.exchange.table.server.cooldown_seconds)
+            self._recall.cool(target, self._reach_of(failure, self.last), seconds, self._is_own)
+        if target is not self.targets[-1]:
+            self.exchange.record.count("failovers", target.provider.name, cause)
+        self._failures.append(failure)
+        return True
+
+    def most_useful_failure(self) -> Refused | Broken:
+        """Of equally useful ones, the last."""
+        return max(reversed(self._failures), key=lambda failure: failure.usefulness)
+
+    def seen_by_client(self, result: Result) -> Result:
+        """The last things to settle before the client's response ends."""
+        if isinstance(result, Refused):
+            self.exchange.record.refused_body = self.retention.body
+        elif self.last is not None and self.last.joiner.blocks.is_changed:
+            self.client.whole = None
+        return result
+
+    def tick(self, now: float) -> None:
+        """An answer that outgrows the budget is no longer kept for a pause."""
+        client, visit = self.client, self.last
+        if client.form is not Form.EVENTS or client.kept is None or visit is None:
+            return
+        if not self.retention.grow(len(client.kept)) and self.retention.need is Need.PAUSE and visit.stop_pausing():
+            client.kept = None
+            self.retention.let_go()
+
+    def _reach_of(self, failure: Refused | Broken, visit: Visit) -> Reach:
+        """An answer that is too large, or too long in coming unstreamed, says more of the request than the target."""
+        is_slow = failure.cause == "timeout" and not self.retention.ask.outline.envelope.stream
+        if is_slow or (visit.leg is not None and visit.leg.is_too_large):
+            return Reach.CALLER
+        return reach_of(401 if failure.cause == "auth" else failure.status)
+
+    def _on_commit(self) -> None:
+        self.retention.commit()
+        if self.client.form is Form.EVENTS:
+            self.exchange.record.first_byte = time.monotonic() - self.exchange.record.started
+            self.client.kept = None if self.retention.need is Need.NOTHING else bytearray()

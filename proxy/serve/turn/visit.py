@@ -1,0 +1,201 @@
+"""One turn's dealings with one target: planning each attempt, sending it, and healing what is refused."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from proxy.messages.errors import read_error
+from proxy.messages.repairs import healing
+from proxy.messages.stream.joiner import Joiner
+from proxy.messages.stream.message import Json
+from proxy.messages.wire.headers import JSON
+from proxy.money.cache.fingerprint import fingerprint
+from proxy.routing.policy.plan import Plan, plan_attempt, sending
+from proxy.routing.providers.base import Outbound
+from proxy.routing.state.recall import Recall
+from proxy.routing.table import Target
+from proxy.serve.admit.keys import CREDENTIAL_REPLACED
+from proxy.serve.exchange import Exchange
+from proxy.serve.relay.client import ClientStream, State
+from proxy.serve.relay.leg import Leg
+from proxy.serve.relay.results import COMPLETED, Broken, Refused, Result
+from proxy.serve.turn.metering import send_metered
+from proxy.serve.turn.retention import Need, Retention
+from proxy.serve.turn.summary import Summary
+
+_MOST_HEALS = 2
+# Past either, mending or translating a request could take the loop for more than a few milliseconds.
+_MANY_BLOCKS, _LARGE_BODY = 2000, 1024 * 1024
+_Value = TypeVar("_Value")
+
+
+class Visit:
+    __slots__ = (
+        "_client", "_exchange", "_fingerprint", "_heals", "_holds", "_is_accepted", "_is_large", "_is_own",
+        "_lesson_key", "_lessons", "_recall", "_refusals", "_retention", "_wants_pause", "allowance",
+        "joiner", "leg", "summary", "target",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        client: ClientStream,
+        retention: Retention,
+        recall: Recall,
+        target: Target,
+        holds: bool,
+        is_own: bool,
+    ) -> None:
+        """`holds`: there is something to do about an early error. `is_own`: it runs on the caller's credential."""
+        self._exchange, self._client, self._retention, self._recall = exchange, client, retention, recall
+        self.target, self._holds, self._is_own = target, holds, is_own
+        outline = retention.ask.outline
+        self._is_large = len(outline.body) > _LARGE_BODY or outline.size > _MANY_BLOCKS
+        self._lessons = recall.lessons(target, outline)
+        self._lesson_key = ""
+        self._heals: list[str] = []
+        self._refusals: list[Refused] = []
+        self._is_accepted = self._wants_pause = False
+        self.joiner = Joiner(exchange.table.largest_event)
+        self.leg: Leg | None = None
+        self.summary: Summary | None = None  # of the latest plan for the first leg
+
+    async def send(self, so_far: Json | None = None) -> Result:
+        """The first leg, or with the message so far a later one."""
+        exchange, record = self._exchange, self._exchange.record
+        ask = self._retention.ask
+        plan = await self.work(partial(self._make_plan, so_far)) if self._is_large else self._make_plan(so_far)
+        request = self._adopt(plan, is_first=so_far is None)
+        if request.answer is not None:
+            self._client.send(200, JSON, request.answer)
+            return COMPLETED
+        leg = self.leg = Leg(
+            exchange,
+            self.target.provider,
+            self._client,
+            request.decoder,
+            None if ask.counts_tokens else self.joiner,
+            holds=self._holds or so_far is not None,
+            streams=ask.outline.envelope.stream,
+        )
+        max_tokens = ask.outline.envelope.max_tokens
+        del ask, plan  # this frame lasts as long as the stream
+        if record.overhead is None:
+            record.overhead = time.monotonic() - record.read_at
+        purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
+        try:
+            return await send_metered(leg, request, self.target, purpose, max_tokens, on_own_credential=self._is_own)
+        finally:
+            self._is_accepted |= leg.is_committed or (leg.status == 200 and self._recall.counts_tokens)
+
+    async def heals(self, refused: Refused) -> bool:
+        """Whether the refusal taught something with which to send again."""
+        plan = self._retention.plan
+        if plan is None or self._client.state is not State.WAITING:
+            return False
+        self._refusals.append(refused)
+        error, is_repeat = read_error(refused.body), self._is_repeat(refused)
+        refusal = healing.Refusal(refused.status, error.message, error.code or "", plan.draft, self._lessons)
+        # Undoing the proxy's own injection is no repair, so it happens even when repairs are off.
+        heals = self.target.provider.heals if self._exchange.table.server.repair == "on" else ()
+        learned = await self.work(partial(healing.diagnose, refusal, heals, injected=plan.injected and not is_repeat))
+        if not learned:
+            return False
+        self._lesson_key = self._recall.lesson_key(self.target, plan.draft.outline)
+        if len(self._refusals) > _MOST_HEALS:
+            if not is_repeat and healing.INJECTION not in {*learned, *self._heals}:
+                # Each heal got further, so the client's own retry can start from here.
+                self._recall.remember(self._lesson_key, {**self._lessons, **learned})
+            return False
+        self._lessons = {**self._lessons, **learned}
+        self._heals += [cause for cause in learned if cause not in self._heals]
+        return True
+
+    def verdict(self, failure: Refused | Broken) -> Refused | Broken:
+        """What to make known of this target. If a heal changed nothing, that is its first error."""
+        if isinstance(failure, Refused) and self._is_repeat(failure):
+            failure = self._refusals[0]
+        if self.summary is not None and self._client.state is State.WAITING:
+            self._announce(self.summary.reasons_if(self._heals, accepted=False))
+        failure.reasons = self._client.reasons
+        return failure
+
+    def stop_pausing(self) -> bool:
+        """Have a pause relayed after all. False if one is being continued already."""
+        if self.joiner.is_held or self.leg is None or not self.leg.is_committed:
+            return False
+        self.joiner.may_pause = False
+        return True
+
+    def close(self) -> None:
+        """Once for each target, however many requests it took."""
+        record, joiner = self._exchange.record, self.joiner
+        self.leg = None
+        if self._is_accepted:
+            self._recall.served_by(self.target)
+            if self._heals:
+                self._recall.remember(self._lesson_key, self._lessons)
+        for cause in self._heals:
+            record.count("heals", cause, "healed" if self._is_accepted else "failed")
+        if self.summary is None or self._client.reply is None:
+            return
+        self.summary.record(record, self._heals, accepted=self._is_accepted)
+        if self._is_accepted:
+            record.fingerprint = self._fingerprint
+            for outcome in joiner.blocks.outcomes:
+                record.count("advisor_exchanges", outcome)
+            if self._wants_pause and not joiner.may_pause and joiner.stop_reason == "pause_turn":
+                record.count("pauses", "relayed-budget")
+
+    def _adopt(self, plan: Plan, *, is_first: bool) -> Outbound:
+        exchange, client, self._retention.plan = self._exchange, self._client, plan
+        while plan.faults:
+            exchange.runtime.recorder.fault(*plan.faults.popitem())
+        if plan.request.kind == "translated" and exchange.outline_key and client.reply is not None:
+            # Its translation is kept too, and weighs.
+            exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
+        if is_first:
+            self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
+            self.summary = Summary.of(plan)
+            if client.reply is not None:
+                exchange.record.provider = self.target.provider.name
+                self._announce(self.summary.reasons_if(self._heals, accepted=True))
+        self.allowance = plan.ruling.allowance if plan.ruling else None
+        self._wants_pause = client.reply is not None and self._would_continue(plan)
+        need = Need.ADVISOR if plan.watch.intercepts else Need.PAUSE if self._wants_pause else Need.NOTHING
+        has_room = self._retention.keep_for(need)
+        self.joiner.begin_leg(self.target.provider.name, plan.watch, may_pause=self._wants_pause and has_room)
+        return plan.request
+
+    def _make_plan(self, so_far: Json | None) -> Plan:
+        ask, exchange = self._retention.ask, self._exchange
+        plan = plan_attempt(ask, exchange.table, self.target, lessons=self._lessons, so_far=so_far)
+        if so_far is None:
+            self._fingerprint = None
+            if self._client.reply is not None and not ask.counts_tokens:
+                try:
+                    self._fingerprint = fingerprint(sending(ask, plan, self.target), ask.scope.name, exchange.caller)
+                except Exception as error:  # a diagnosis is not worth a request
+                    plan.faults["other"] = error
+        return plan
+
+    async def work(self, job: Callable[[], _Value]) -> _Value:
+        """For a job whose cost follows the size of the request."""
+        return await self._exchange.runtime.off_loop(self._exchange.record.owner, job) if self._is_large else job()
+
+    def _would_continue(self, plan: Plan) -> bool:
+        """Whether a pause in the answer would be continued here."""
+        mode = self._exchange.table.server.pause_turn
+        is_unready = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
+        if not (mode == "continue" or (mode == "auto" and is_unready)) or self._recall.counts_tokens:
+            return False
+        return self.target.provider.capabilities.runs_claude and not plan.draft.envelope.has_thread
+
+    def _is_repeat(self, refused: Refused) -> bool:
+        first = self._refusals[0] if self._refusals else refused
+        return first is not refused and healing.is_same_error(*(read_error(r.body).message for r in (first, refused)))
+
+    def _announce(self, reasons: list[str]) -> None:
+        is_replaced = CREDENTIAL_REPLACED in self._exchange.record.reasons
+        self._client.reasons = [CREDENTIAL_REPLACED, *reasons] if is_replaced else reasons

@@ -1,0 +1,37 @@
+"""Edits to one table of the config, in each way that TOML lets it be written."""
+
+import tomllib
+
+import pytest
+import tomlkit
+
+from proxy.app.edits.tables import delete_table, write_table
+
+FORMS = {
+    "tables": '[keys.a]\nkey = "1"\n\n# About b\n[keys.b]\nkey = "2"\n',
+    "apart": '[keys.a]\nkey = "1"\n[server]\n# About b\n[keys.b]\nkey = "2"',
+    "inline": '[keys]\na = { key = "1" }\n# About b\nb = { key = "2" }\n',
+    "all inline": '# About b\nkeys = { a = { key = "1" }, b = { key = "2" } }\n',
+    "dotted": 'keys.a.key = "1"\n# About b\nkeys.b.key = "2"\n',
+    "dotted below": '[keys]\na.key = "1"\n# About b\nb.key = "2"\n',
+    "dotted apart": '[keys]\na.key = "1"\n# About b\nb.key = "2"\na.team = "x"\n',
+}
+pytestmark = pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
+
+
+def keys_of(text):
+    assert "# About b" in text
+    return tomllib.loads(text)["keys"]
+
+
+@pytest.mark.parametrize("name", ["a", "b", "new.one"])
+def test_writing_changes_that_table_alone(text, name):
+    edited = write_table(tomlkit.parse(text), "keys", name, {"team": "t", "models": ("m",), "x": None}, lambda _: False)
+    before = keys_of(text)
+    assert keys_of(edited) == before | {name: before.get(name, {}) | {"team": "t", "models": ["m"]}}
+    assert ("# About b\n[keys.b]" in edited) == ("# About b\n[keys.b]" in text)
+
+
+@pytest.mark.parametrize(("gone", "left"), [("a", "b"), ("b", "a")])
+def test_deleting_removes_that_table_alone(text, gone, left):
+    assert keys_of(delete_table(tomlkit.parse(text), "keys", gone)) == {left: keys_of(text)[left]}

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def environment(cloud_environment):
+    return cloud_environment
