@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Most tests wait on sockets and timers, so more of them than there are cores can run at once.
+JOBS ?= 4
 BIN := .venv/bin
 
 .PHONY: run demo test lint format bench bench-micro bench-faults clean
@@ -10,7 +12,7 @@ demo: .venv/.run
 	$(BIN)/seamline demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import uvloop
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -22,7 +23,7 @@ from bench.report.tables import comparison, differences, tables
 from bench.scenarios import Load
 from bench.subjects import BenchError, Subject
 from bench.suite import FORMAT, QUICK, SCENARIOS, Plan, Results, Suite
-from proxy.app.process.system import raise_descriptor_limit, run_loop
+from proxy.app.process.system import raise_descriptor_limit
 from proxy.config.urls import parse_url
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -114,7 +115,7 @@ def run(
         time.sleep(3)  # time for Ctrl-C
         measuring = suite.run_against(endpoint)
     try:
-        run_loop(measuring)
+        uvloop.run(measuring)
     finally:  # a failure or Ctrl-C in the last scenario should not cost the minutes before it
         if suite.rows:
             _report(suite.results(), output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S")))
@@ -161,7 +162,7 @@ def faults(
             last = time.monotonic()
             _progress(text)
 
-    outcomes, checks = run_loop(run_faults(agents, seconds, every_ten_seconds))
+    outcomes, checks = uvloop.run(run_faults(agents, seconds, every_ten_seconds))
     seen, verdicts = Table("Client: what it got", "Turns"), Table("Check", "Found", "")
     for outcome, count in sorted(outcomes.items()):
         seen.add_row(outcome, f"{count:,}")

@@ -9,11 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from threading import Barrier, BrokenBarrierError
 
+import uvloop
+
 from bench.agents import Agent
 from bench.client import Connection, Endpoint
 from bench.scenarios import Load, Row
 from bench.subjects import NATIVE, Lab
-from proxy.app.process.system import run_loop
 
 _PROCESSES_FOR_A_WORKER = 3
 _gates: list[Barrier] = []
@@ -74,4 +75,4 @@ def _generate(endpoint: Endpoint, load: Load, number: int) -> int:
         deadline = time.perf_counter() + load.seconds / 2
         return sum(await asyncio.gather(*(work(*pair, deadline) for pair in pairs)))
 
-    return run_loop(run())
+    return uvloop.run(run())

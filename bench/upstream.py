@@ -11,9 +11,10 @@ import sys
 from typing import cast
 
 import httptools
+import uvloop
 
 from bench.agents import MODEL, STAMP, Order, stamp
-from proxy.app.process.system import BACKLOG, raise_descriptor_limit, run_loop
+from proxy.app.process.system import BACKLOG, raise_descriptor_limit
 from proxy.messages.wire.sse import encode_event
 from proxy.simulator.clouds import aws_frame
 
@@ -131,4 +132,4 @@ async def _serve(port: int, certificate: str | None) -> None:
 
 if __name__ == "__main__":
     raise_descriptor_limit()
-    run_loop(_serve(int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None))
+    uvloop.run(_serve(int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None))

@@ -1,8 +1,8 @@
-import asyncio
 import contextlib
 import os
 
 import pytest
+import uvloop
 from hypothesis import settings
 
 from proxy.app.process.system import listen
@@ -21,13 +21,14 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_asyncio_loop_factories(config, item):
-    """uvloop, as in production. The transport tests also run on plain asyncio, which is the fallback."""
-    plain = {"asyncio": asyncio.new_event_loop}
-    try:
-        import uvloop
-    except ImportError:
-        return plain
-    return {"uvloop": uvloop.new_event_loop} | (plain if item.get_closest_marker("both_loops") else {})
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def state_folder(monkeypatch, tmp_path_factory):
+    """The suite's ledgers must stay out of the user's own state folder."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+    return folder
 
 
 @pytest.fixture

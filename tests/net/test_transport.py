@@ -13,7 +13,6 @@ from tests.support.events import message, parse, stream
 from tests.support.proxies import eventually, raw_request
 from tests.support.upstream import HANG_UP, LAST_CHUNK, STALL, STREAM_HEAD, ScriptedUpstream, chunk, sse, whole
 
-pytestmark = pytest.mark.both_loops
 STREAMED = ask(stream=True)
 
 

@@ -16,7 +16,6 @@ from tests.support.events import message
 from tests.support.proxies import eventually, raw_request
 from tests.support.upstream import refuses, whole
 
-pytestmark = pytest.mark.both_loops
 LARGE = dump(ask(human("é" * 200_000)))
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import aiohttp
 import typer
+import uvloop
 from rich.console import Console
 
 from proxy.app.cli.app import app
 from proxy.app.process.launch import serving
-from proxy.app.process.system import listen, run_loop
+from proxy.app.process.system import listen
 from proxy.config.load import Source
 from proxy.messages.outline.advisor_shape import BETA
 from proxy.messages.stream.message import assemble
@@ -53,10 +54,10 @@ def demo(
 ) -> None:
     """Show a repair and an Advisor turn, offline."""
     if not console:
-        raise typer.Exit(0 if run_loop(run_demo()) else 1)
+        raise typer.Exit(0 if uvloop.run(run_demo()) else 1)
     from proxy.app.cli.team.run import run_team
 
-    run_loop(run_team(port))
+    uvloop.run(run_team(port))
 
 
 async def run_demo() -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Annotated
 
 import typer
+import uvloop
 
 from proxy.app.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.config.problems import ConfigError
@@ -70,10 +71,10 @@ def simulate(
     gateway: Annotated[bool, typer.Option("--gateway", help="Know neither the Advisor nor server tools.")] = False,
 ) -> None:
     """Run a strict stand-in for the API. It also speaks the OpenAI, Bedrock and Vertex formats."""
-    from proxy.app.process.system import listen, raise_descriptor_limit, run_loop
+    from proxy.app.process.system import listen, raise_descriptor_limit
     from proxy.simulator.server import Simulator
 
     raise_descriptor_limit()
     (sock,) = listen(host, port)
     print(f"Simulator listening on http://{host}:{sock.getsockname()[1]}", file=sys.stderr)
-    run_loop(Simulator(pace=pace, is_gateway=gateway).serve_until_signal(sock))
+    uvloop.run(Simulator(pace=pace, is_gateway=gateway).serve_until_signal(sock))

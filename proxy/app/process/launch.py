@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 
+import uvloop
+
 from proxy import __version__
 from proxy.app.admin.console import console_link
 from proxy.app.process import handover, supervisor, system
@@ -55,7 +57,7 @@ def launch(
             own = Listeners(*([sock.dup() for sock in group] for group in listeners))
             worker = Worker(source, config, shared, 0, own, tls)
             lender = Lender(settings.host, listeners, lambda: worker.runtime.is_draining, is_heir=is_heir)
-            system.run_loop(_work(worker, lender, companion, listeners))
+            uvloop.run(_work(worker, lender, companion, listeners))
             return
         boss = supervisor.Supervisor(log, partial(handover.start_successor, log, shared))
         lender = Lender(settings.host, listeners, lambda: boss.is_stopping, is_heir=is_heir)
@@ -65,7 +67,7 @@ def launch(
             for other in set(listeners.public) - set(shares[number]):
                 other.close()
             worker = Worker(source, config, shared, number, Listeners(shares[number], listeners.metrics), tls)
-            system.run_loop(_work(worker, lender, None if number else companion))
+            uvloop.run(_work(worker, lender, None if number else companion))
 
         def on_exit(number: int) -> None:
             forget_worker(shared.folder, number)

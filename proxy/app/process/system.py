@@ -1,6 +1,5 @@
 """Process-wide set-up: sockets, limits, the allocator and the event loop."""
 
-import asyncio
 import contextlib
 import ctypes
 import errno
@@ -8,23 +7,12 @@ import gc
 import resource
 import socket
 import sys
-from collections.abc import Coroutine
-from typing import Any, TypeVar
 
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB
 
 BACKLOG = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_Result = TypeVar("_Result")
-
-
-def run_loop(main: Coroutine[Any, Any, _Result]) -> _Result:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.run(main)
-    return uvloop.run(main)
 
 
 def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
