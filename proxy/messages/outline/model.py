@@ -107,6 +107,7 @@ class Message(Struct, gc=False):
     # Filled in on first use, and so kept for the conversation's later turns.
     digest: Any = None  # for the cache diagnosis
     memo: Any = None  # its translation
+    files: tuple[int, int] | None = None  # how many it holds, and their bytes
     conversation: bytes = b""  # of a first message: the name that it gives its conversation
 
     @property
@@ -146,7 +147,7 @@ class Outline(Struct):
     envelope: Envelope
     messages: list[Message]
     members: dict[str, Member]
-    block_count_bound: int  # no fewer than it has
+    block_count_bound: int  # an upper bound on the request's blocks
 
     @property
     def size(self) -> int:

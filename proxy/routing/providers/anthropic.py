@@ -1,21 +1,17 @@
 """The Messages API itself, at Anthropic or at a gateway."""
 
-import re
-
 from proxy.config import schema
+from proxy.messages.estimate import body_tokens
 from proxy.messages.outline.draft import Draft
 from proxy.messages.wire.headers import Caller
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY
-from proxy.routing.translate.formats import ESTIMATED, rough_tokens
-
-_FILE_DATA = re.compile(rb'"data"\s*+:\s*+"[A-Za-z0-9+/=]{1000,}+"')
+from proxy.routing.translate.formats import ESTIMATED
 
 
 def estimated_count(draft: Draft) -> bytes:
-    """An answer to `count_tokens`, with a flat price for each image or document."""
-    text, files = _FILE_DATA.subn(b"", b"".join(draft.render()))
-    return b'{"input_tokens":%d}' % rough_tokens(len(text), files)
+    """An answer to `count_tokens` that no provider gave."""
+    return b'{"input_tokens":%d}' % body_tokens(b"".join(draft.render()))
 
 
 class Anthropic(Provider):

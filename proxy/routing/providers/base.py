@@ -39,6 +39,10 @@ class Decoder:
     estimated = False  # the token count that it gave is its own
     model = ""  # the upstream's name for it, if the events bear another
     usage: Json | None = None  # seen so far, if the events would show it only at their end
+    # Fields of `usage` that bear on the price and that the events lack. They replace the events' own in the bill.
+    # `cost` is what the host says that it charged, in dollars.
+    billing: Json | None = None
+    withheld = 0  # characters of output that have come and are in no event, such as a tool call that is not yet whole
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"text/event-stream")
@@ -52,7 +56,7 @@ class Decoder:
         return data
 
     def decode_one_delta(self, data: bytes) -> bytes:
-        """If `reframes`: the one delta of the open block that this read becomes. Else nothing, with no effect."""
+        """Return the event if this read is exactly one delta. Otherwise return `b""`, and change nothing."""
         return b""
 
     def end(self) -> bytes:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from proxy.config.schema import Provider
 from proxy.messages.errors import ApiError
+from proxy.messages.estimate import estimate_tokens
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
 from proxy.messages.stream.message import Json
@@ -18,8 +19,6 @@ from proxy.routing.translate.responses_answer import ResponsesTranslator
 from proxy.routing.translate.writer import Translator
 
 ESTIMATED = "token-count-estimated"
-_BYTES_PER_TOKEN = 4
-_TOKENS_PER_FILE = 1600
 
 
 class Format(NamedTuple):
@@ -49,12 +48,7 @@ class Translation(NamedTuple):
     file_sizes: list[int]
 
     def estimate_tokens(self) -> int:
-        return rough_tokens(sum(map(len, self.body)) - sum(self.file_sizes), len(self.file_sizes))
-
-
-def rough_tokens(text_bytes: int, files: int) -> int:
-    """A count with no tokenizer: four bytes a token, and a flat price for each image or document."""
-    return text_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_FILE * files
+        return estimate_tokens(sum(map(len, self.body)) - sum(self.file_sizes), len(self.file_sizes))
 
 
 def translate_request(draft: Draft, provider: str, settings: Provider, lessons: Lessons, limit: int) -> Translation:

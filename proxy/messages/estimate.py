@@ -1,0 +1,40 @@
+"""The one estimate of tokens that no provider has counted: text by its bytes, and each file at a flat count."""
+
+import re
+
+from proxy.messages.outline import model as m
+from proxy.messages.outline.model import Outline
+
+_BYTES_IN_A_TOKEN = 4
+_TOKENS_IN_A_FILE = 1600  # about the most that the API makes of one image
+_HOLDS_FILES = m.IMAGE | m.SOURCE
+# Some encoders escape a slash, and some break the text into lines.
+_FILE_DATA = re.compile(rb'"data"\s*+:\s*+"(?:[A-Za-z0-9+/=]++|\\[/nr])++"')
+_SMALLEST_FILE = 1000
+
+
+def estimate_tokens(text_bytes: int, files: int = 0) -> int:
+    return -(-text_bytes // _BYTES_IN_A_TOKEN) + _TOKENS_IN_A_FILE * files
+
+
+def body_tokens(body: bytes) -> int:
+    """The estimate for a Messages request that has no outline."""
+    files, size = _files_in(body, 0, len(body))
+    return estimate_tokens(len(body) - size, files)
+
+
+def prompt_tokens(outline: Outline) -> int:
+    """The estimate for a request. Each message is searched for files once, however many turns replay it."""
+    messages, text_bytes, files = outline.messages, len(outline.body), 0
+    if messages and messages[-1].traits_so_far & _HOLDS_FILES:
+        for message in [message for message in messages if message.traits & _HOLDS_FILES]:
+            count, size = message.files = message.files or _files_in(outline.body, message.start, message.end)
+            files, text_bytes = files + count, text_bytes - size
+    return estimate_tokens(text_bytes, files)
+
+
+def _files_in(body: bytes, start: int, end: int) -> tuple[int, int]:
+    """How many files lie there, and the bytes that they take."""
+    sizes = [found.end() - found.start() for found in _FILE_DATA.finditer(body, start, end)]
+    sizes = [size for size in sizes if size >= _SMALLEST_FILE]
+    return len(sizes), sum(sizes)
