@@ -6,8 +6,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from proxy.config.capabilities import Overrides
-
 MB = 1024 * 1024
 ANTHROPIC_URL = "https://api.anthropic.com"
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
@@ -79,6 +77,16 @@ class Server(Section, frozen=True):
     log_format: Literal["auto", "json", "text", "off"] = "auto"
 
 
+class Overrides(Section, frozen=True, omit_defaults=True):
+    """A provider's `capabilities` table. Each key left out keeps its destination's default."""
+
+    advisor: bool | None = None
+    tool_search: bool | None = None
+    web_search: bool | None = None
+    web_fetch: bool | None = None
+    count_tokens: bool | None = None
+
+
 class Provider(Section, frozen=True):
     base_url: str = ""  # a cloud's follows from its region
     format: Literal["anthropic", "openai-chat", "openai-responses", "bedrock", "vertex"] = "anthropic"
@@ -88,6 +96,7 @@ class Provider(Section, frozen=True):
     headers: dict[str, str] | None = None
     models: dict[str, Filled] | None = None
     region: Filled | None = None
+    geography: Literal["global", "us", "us-gov", "eu", "jp", "au", "apac"] | None = None
     project: Filled | None = None
     aws_service: Filled | None = None
     capabilities: Overrides | None = None

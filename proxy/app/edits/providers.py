@@ -7,10 +7,9 @@ import msgspec
 import tomlkit
 
 from proxy.app.edits.tables import camel, delete_table, read_fields, write_table
-from proxy.config.capabilities import Overrides
 from proxy.config.clouds import complete_provider, names_credential
 from proxy.config.problems import ConfigError
-from proxy.config.schema import CLOUD_AUTHS, Config, Provider
+from proxy.config.schema import CLOUD_AUTHS, Config, Overrides, Provider
 from proxy.config.urls import parse_url
 from proxy.messages.errors import ApiError
 
