@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Most tests wait on sockets and timers, so more of them than there are cores can run at once.
 JOBS ?= 4
 BIN := .venv/bin
+# An install compiles the pump, so it is done again when one of these changes.
+BUILT_FROM := pyproject.toml hatch_build.py proxy/net/pump.py
 
 .PHONY: run demo test lint format bench bench-micro bench-faults clean
 
@@ -33,17 +35,17 @@ bench-micro: .venv/.dev
 	$(BIN)/pytest bench/micro --benchmark-columns=median,iqr,rounds $(ARGS)
 
 clean:
-	rm -rf .venv .tools bench-results
+	rm -rf .venv .tools bench-results proxy/net/*.so
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Seamline needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/.run: pyproject.toml | $(BIN)/python
+.venv/.run: $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.dev .venv/.bench: .venv/.%: $(BUILT_FROM) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
 

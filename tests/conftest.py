@@ -6,6 +6,7 @@ import uvloop
 from hypothesis import settings
 
 from proxy.app.process.system import listen
+from proxy.net import compiled
 from proxy.simulator.server import Simulator
 from tests.support.claude import claude
 from tests.support.clouds import cloud_environment
@@ -29,6 +30,17 @@ def state_folder(monkeypatch, tmp_path_factory):
     """The suite's ledgers must stay out of the user's own state folder."""
     monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
     return folder
+
+
+@pytest.fixture(params=["compiled", "python"])
+def relay(request, monkeypatch):
+    """Runs a test twice: with the pump, and as an install that had no compiler."""
+    if request.param == "python":
+        monkeypatch.setattr(compiled, "pump", None)
+    elif compiled.pump is None:
+        is_required = os.environ.get("REQUIRE_ALL_TESTS") and not os.environ.get("SEAMLINE_NO_EXTENSIONS")
+        (pytest.fail if is_required else pytest.skip)("needs the compiled pump")
+    return request.param
 
 
 @pytest.fixture

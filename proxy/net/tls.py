@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Iterable
 from typing import Any, cast
 
+from proxy.net import compiled
 from proxy.net.sockets import last_words
 
 _RECORD = 16 * 1024  # the most plain text in one
@@ -27,6 +28,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host, session)
         self._handshake: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
         self._error: Exception | None = None
+        self._decrypter: Any = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         """The protocol above is told at once, so that its timeouts cover the handshake."""
@@ -53,9 +55,18 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         else:
             self._send_pending()
             self._handshake = None
+            self._use_pump()
             self._above.connection_made(self)
             if not handshake.done():
                 handshake.set_result(None)
+
+    def _use_pump(self) -> None:
+        """Have the compiled twin of `data_received` take its place."""
+        if compiled.pump is not None:
+            deliver = self._above.data_received
+            self._decrypter = compiled.pump.Decrypter(self._incoming, self._session, deliver, self._hand_up)
+            self.data_received = self._decrypter.data_received  # type: ignore[method-assign]
+            self._below.set_protocol(self)  # a transport looks the method up only when it is given a protocol
 
     def data_received(self, data: bytes) -> None:
         incoming = self._incoming
@@ -72,16 +83,24 @@ class Tls(asyncio.Protocol, asyncio.Transport):
                 if not (piece := self._session.read(_RECORD)):
                     raise ssl.SSLZeroReturnError
                 pieces.append(piece)
-        except ssl.SSLWantReadError:
-            pass
         except ssl.SSLError as error:
             ending = error.with_traceback(None)
+        self._hand_up(pieces, ending)
+
+    def _hand_up(self, pieces: list[bytes], ending: ssl.SSLError | None) -> None:
         if self._outgoing.pending:
             self._send_pending()
         if pieces:
             self._above.data_received(b"".join(pieces))
-        if ending is not None:
-            self._fail(None if isinstance(ending, ssl.SSLZeroReturnError) else ending)
+        if isinstance(ending, ssl.SSLZeroReturnError):
+            # Nothing reads what follows the peer's goodbye, so it would only pile up.
+            if self._incoming.pending or not self.eof_received():
+                self._fail(None)
+        elif ending is not None and not isinstance(ending, ssl.SSLWantReadError):
+            self._fail(ending)
+
+    def eof_received(self) -> bool | None:
+        return self._above.eof_received()
 
     def pause_writing(self) -> None:
         self._above.pause_writing()
@@ -96,8 +115,9 @@ class Tls(asyncio.Protocol, asyncio.Transport):
             self._above.connection_lost(self._error or exc)
         elif not self._handshake.done():
             self._handshake.set_exception(self._error or exc or ConnectionResetError())
-        # It holds this object, and the cycle would keep the session's buffers until a collection.
-        self._above = asyncio.Protocol()
+        # These hold this object, and the cycles would keep the session's buffers until a collection.
+        self._above, self._decrypter = asyncio.Protocol(), None
+        vars(self).pop("data_received", None)
 
     def write(self, data: Any) -> None:
         self.writelines((data,))
@@ -127,6 +147,8 @@ class Tls(asyncio.Protocol, asyncio.Transport):
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._above = cast(asyncio.Protocol, protocol)
+        if self._decrypter is not None:
+            self._decrypter.deliver = self._above.data_received
 
     def get_write_buffer_size(self) -> int:
         return self._below.get_write_buffer_size()

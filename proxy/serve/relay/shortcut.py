@@ -1,8 +1,9 @@
-"""Most reads of a stream are one HTTP chunk that holds one delta. They go around the HTTP parser and the joiner."""
+"""Most reads of a stream are HTTP chunks that hold only deltas. They go around the HTTP parser and the joiner."""
 
 from collections.abc import Callable
 
 from proxy.messages.stream.usage import DELTA_FRAMING, Spend
+from proxy.net import compiled
 from proxy.net.upstream import Bypass, Connection
 from proxy.routing.providers.base import Decoder
 from proxy.serve.relay.client import ClientStream
@@ -30,7 +31,8 @@ class Shortcut(Bypass):
 
     @staticmethod
     def offer(source: Connection, client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
-        kind, write = _Reframing if decoder.reframes else Shortcut, client.chunk_writer
+        kind = _Reframing if decoder.reframes else Shortcut if compiled.pump is None else _Pumped
+        write = client.chunk_writer
         return None if write is None else kind(source, write, client, decoder, spend)
 
     def data_received(self, data: bytes) -> None:
@@ -47,11 +49,32 @@ class Shortcut(Bypass):
         if not self._sent:
             return False
         sent = b"".join(self._sent)
-        self._spend.output_characters += len(sent) - len(self._sent) * self._FRAMING
+        self._spend.output_characters += self._characters_in(sent)
         self._sent.clear()
         if self._client.kept is not None:
             self._client.kept += sent
         return True
+
+    def _characters_in(self, sent: bytes) -> int:
+        return len(sent) - len(self._sent) * self._FRAMING
+
+
+class _Pumped(Shortcut):
+    """Its `data_received` is compiled, and also takes a read that holds several deltas."""
+
+    __slots__ = ("_deltas", "data_received")
+
+    def __init__(
+        self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
+    ) -> None:
+        super().__init__(source, write, client, decoder, spend)
+        assert compiled.pump is not None
+        self._deltas = compiled.pump.Deltas(write, source.data_received, self._sent)
+        self.data_received = self._deltas.data_received  # type: ignore[method-assign]
+
+    def _characters_in(self, sent: bytes) -> int:
+        events, event_bytes = self._deltas.count()
+        return int(event_bytes - events * DELTA_FRAMING)
 
 
 class _Reframing(Shortcut):

@@ -1,0 +1,198 @@
+"""Deltas that go around the parser, compiled and in Python: what is taken, and that order and flow control hold."""
+
+import asyncio
+import itertools
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy.messages.stream.message import PING
+from proxy.messages.stream.usage import DELTA_FRAMING
+from proxy.messages.wire.sse import encode_event
+from proxy.net import compiled
+from proxy.serve.relay.leg import Leg
+from tests.support.blocks import ask, dump
+from tests.support.events import stream
+from tests.support.proxies import eventually, raw_request
+from tests.support.responses import bodies
+from tests.support.upstream import LAST_CHUNK, STALL, STREAM_HEAD, chunk, sse
+
+REQUEST = raw_request(dump(ask(stream=True)), more=b"connection: close\r\n")
+OPENING, CLOSING = b"".join(stream("a")[:4]), b"".join(stream("a")[4:])
+only_compiled = pytest.mark.parametrize("relay", ["compiled"], indirect=True)
+
+
+def delta(text):
+    return encode_event("content_block_delta", index=0, delta={"type": "text_delta", "text": str(text)})
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """What has gone the usual way."""
+    pieces, receive = [], Leg.receive
+    monkeypatch.setattr(Leg, "receive", lambda self, data, *more: (pieces.append(data), receive(self, data, *more))[1])
+    return pieces
+
+
+async def begin(line):
+    """A stream that has reached its deltas. Gives the client, the proxy's side of it, and the upstream's transport."""
+    upstream, proxy, connect = line
+    writers, answer = [], upstream._answer
+    upstream._answer = lambda seen, reader, writer: (writers.append(writer), answer(seen, reader, writer))[1]
+    upstream.will(sse([OPENING], STALL))
+    before = set(proxy.runtime.open)
+    wire = await connect(REQUEST)
+    await wire.read(until=OPENING)
+    (exchange,) = set(proxy.runtime.open) - before
+    return wire, exchange, writers[0].transport
+
+
+def deltas_by_the_book(read):
+    """The events of a read that is whole chunks of whole deltas, or else None."""
+    events = []
+    while read:
+        if not (head := re.match(rb"([0-9a-fA-F]{1,4})\r\n", read)):
+            return None
+        size, read = int(head[1], 16), read[head.end() :]
+        if read[size : size + 2] != b"\r\n":
+            return None
+        if not re.fullmatch(rb"(event: content_block_delta\ndata: [^\r\n]*\n\n)+", read[:size]):
+            return None
+        events += read[:size].split(b"\n\n")[:-1]
+        read = read[size + 2 :]
+    return events
+
+
+@only_compiled
+def test_a_read_is_taken_only_if_it_is_whole_chunks_of_whole_deltas(relay):
+    events = st.one_of(st.builds(delta, st.text(max_size=200)), st.just(delta("x" * 5000)), st.just(PING))
+    reads = st.lists(st.lists(events, max_size=3).map(b"".join).map(chunk), min_size=1, max_size=3).map(b"".join)
+
+    def check(read):
+        written, declined, sent = [], [], []
+        deltas = compiled.pump.Deltas(written.append, declined.append, sent)
+        deltas.data_received(read)
+        expected = deltas_by_the_book(read) or []
+        assert (written, sent, declined) == (([read], [read], []) if expected else ([], [], [read]))
+        assert deltas.count() == (len(expected), sum(len(event) + 2 for event in expected))
+
+    given(reads)(check)()
+    sound = chunk(delta("a") + delta("b")) + chunk(delta("c" * 60))
+    for at in range(1, len(sound)):
+        check(sound[:at]), check(sound[at:])
+        for byte in b"", b"\r", b"\n", b"0", b"F", b"g", b"\0", b"\xe1":
+            check(sound[: at - 1] + byte + sound[at:])
+
+
+async def test_lone_deltas_go_around_the_parser_and_are_counted_and_kept(relay, line, parsed):
+    wire, exchange, source = await begin(line)
+    exchange.client.kept, leg = bytearray(), exchange.timed[-1]
+    counted, events = leg.joiner.spend.output_characters, [delta(f"word {n}") for n in range(5)]
+    parsed.clear()
+    for event in events:
+        source.write(chunk(event))
+        await wire.read(until=event)
+    leg.settle()
+    assert not parsed and exchange.client.kept == b"".join(map(chunk, events))
+    assert leg.joiner.spend.output_characters - counted == sum(len(event) - DELTA_FRAMING for event in events)
+
+
+@only_compiled
+async def test_several_deltas_chunks_or_records_in_one_read_take_the_pump(relay, line, parsed):
+    wire, exchange, source = await begin(line)
+    leg, events = exchange.timed[-1], [delta(f"word {n}") for n in range(4)]
+    counted = leg.joiner.spend.output_characters
+    parsed.clear()
+    source.write(chunk(events[0] + events[1]) + chunk(events[2]))
+    source.write(chunk(events[3]))
+    await wire.read(until=events[3])
+    leg.settle()
+    assert not parsed
+    assert leg.joiner.spend.output_characters - counted == sum(len(event) - DELTA_FRAMING for event in events)
+
+
+async def test_deltas_without_end_still_meet_the_limit_on_what_is_kept(relay, line):
+    wire, exchange, source = await begin(line)
+    exchange.client.kept, exchange.client._limit = bytearray(), 50_000
+    reading = asyncio.create_task(wire.read())
+    for _ in range(200):
+        if not source.is_closing():
+            source.write(chunk(delta("x" * 2000)))
+            await asyncio.sleep(0.001)
+    assert b"event: error" in await reading
+
+
+async def test_short_sends_keep_their_order_and_pause_the_upstream(relay, line):
+    wire, exchange, source = await begin(line)
+    client, sent = exchange.connection, [OPENING]
+    client.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+
+    async def send_one():
+        sent.append(delta(f"{len(sent)} " + "x" * 700))
+        source.write(chunk(sent[-1]))
+        await asyncio.sleep(0.001)
+
+    while not client.is_behind:
+        await send_one()
+        assert len(sent) < 1000
+    assert client.source.is_paused and client.transport.get_write_buffer_size() < 200_000
+    reading = asyncio.create_task(wire.read())
+    for _ in range(50):  # these come while the kernel has room again and the transport still holds bytes
+        await send_one()
+    source.write(chunk(CLOSING) + LAST_CHUNK)
+    assert bodies(await reading) == [b"".join(sent) + CLOSING]
+
+
+async def test_deltas_for_a_client_that_has_left_never_reach_the_next_owner_of_its_descriptor(relay, line, stack):
+    wire, exchange, source = await begin(line)
+    transport, upstream_side = exchange.connection.transport, exchange.connection.source
+    descriptor = transport.get_extra_info("socket").fileno()
+    source.write(chunk(delta("first")))
+    await wire.read(until=b"first")
+    shortcut = upstream_side._bypass
+    wire.sock.close()
+    await eventually(lambda: not line[0].open_connections)
+    ends = {}
+    while descriptor not in ends:
+        one, other = map(stack.enter_context, socket.socketpair())
+        ends |= {one.fileno(): other, other.fileno(): one}
+        assert len(ends) < 500
+    try:
+        shortcut.data_received(chunk(delta("secret")))
+    except RuntimeError as refusal:
+        assert "closed" in str(refusal)
+    with pytest.raises(BlockingIOError):
+        ends[descriptor].recv(1000, socket.MSG_DONTWAIT)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_stream_is_the_same_however_it_is_cut_into_chunks_and_reads(relay, line, seed):
+    upstream, _, connect = line
+    rng = random.Random(seed)
+    middle = [rng.choice((delta(n), delta(n), delta("é\n" * rng.randrange(400)), PING)) for n in range(60)]
+    events = [OPENING, *middle, CLOSING]
+
+    def recut(pieces):
+        """Most cuts stay where they were, some go, and a few fall anywhere."""
+        whole = b"".join(pieces)
+        cuts = {at for at in itertools.accumulate(map(len, pieces)) if rng.random() < 0.7}
+        cuts |= {0, len(whole), *rng.sample(range(len(whole)), 6)}
+        return [whole[start:end] for start, end in itertools.pairwise(sorted(cuts))]
+
+    upstream.will([STREAM_HEAD, *recut([*map(chunk, recut(events)), LAST_CHUNK])])
+    assert bodies(await (await connect(REQUEST)).read()) == [b"".join(events)]
+
+
+@only_compiled
+@pytest.mark.parametrize(("setting", "expected"), [("", "compiled"), ("1", "python")])
+def test_the_environment_can_turn_the_pump_off(relay, setting, expected):
+    command = [sys.executable, "-c", "from proxy.net.compiled import RELAY; print(RELAY)"]
+    said = subprocess.check_output(command, env=os.environ | {"SEAMLINE_NO_EXTENSIONS": setting}, text=True)
+    assert said.strip() == expected
