@@ -8,13 +8,14 @@ import asyncio
 import fcntl
 import sys
 import termios
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from aiohttp import StreamReader, web
 from aiohttp.http import HttpRequestParser, RawRequestMessage
 
 from proxy.config.schema import Server
 from proxy.messages.errors import ApiError
+from proxy.net.half_close import HalfClose
 from proxy.net.upstream import Connection
 
 _READ_BYTES = 256 * 1024
@@ -22,6 +23,13 @@ _LONGEST_HEADER = 32 * 1024
 # Every connection of the loop reads into this, and copies what came at once.
 _SHARED = memoryview(bytearray(_READ_BYTES))
 _SHARED_FOR_HEADS = _SHARED[: 16 * 1024]
+
+
+class Answer(Protocol):
+    @property
+    def can_nudge(self) -> bool: ...
+
+    def nudge(self) -> None: ...
 
 
 class _Parser(web.RequestHandler):
@@ -73,8 +81,9 @@ class _Parser(web.RequestHandler):
 
 class ClientConnection(asyncio.BufferedProtocol):
     __slots__ = (
-        "_begun", "_body", "_filled", "_has_head", "_heard", "_is_held", "_moved", "_parser", "_room", "_unsent",
-        "_waiter", "address", "is_behind", "is_uploading", "peers", "remembered", "source", "transport",
+        "_begun", "_body", "_filled", "_half_close", "_has_head", "_heard", "_is_held", "_moved", "_parser", "_room",
+        "_unsent", "_waiter", "address", "answer", "is_behind", "is_uploading", "peers", "remembered", "source",
+        "transport",
     )  # fmt: skip
 
     def __init__(self, server: web.Server, peers: set["ClientConnection"]) -> None:
@@ -92,7 +101,9 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.peers = peers
         self.source: Connection | None = None  # the upstream, which is read no faster than this client reads
         self.remembered: Any = None  # what its last request left for the next; only `serve/` looks inside
+        self.answer: Answer | None = None  # the response that is not yet written to its end
         self.is_behind = self.is_uploading = self._is_held = False
+        self._half_close: HalfClose | None = None
         self._body: StreamReader | None = None  # of the request that is being served
         self._room: memoryview | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -107,10 +118,15 @@ class ClientConnection(asyncio.BufferedProtocol):
     def begin(self, body: StreamReader) -> None:
         self._body = body
         self._begun += 1
+        if self._is_held and body.is_eof():
+            self.read_on()  # a client that leaves is noticed only by reading
 
     def end(self) -> None:
         self._body, self._has_head, self._heard = None, False, True
-        if self._is_held:
+        self.answer = None
+        if self._half_close is not None and self._parser.heads_read == self._begun:
+            self.transport.close()
+        elif self._is_held:
             self.read_on()
 
     def read_on(self) -> None:
@@ -218,6 +234,17 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._heard = True
             self._parse(data)
 
+    def eof_received(self) -> bool:
+        """The client will send no more. It may still be waiting for its answer."""
+        if self._half_close is None:
+            is_owed = self._body is not None or self._parser.heads_read > self._begun
+            # With no way to ask, an end in the middle of a response is taken for leaving, which it nearly always is.
+            if is_owed and (self.answer is None or self.answer.can_nudge):
+                self._half_close = HalfClose(self.transport, self._nudge)
+            else:
+                self.transport.close()
+        return True
+
     def pause_writing(self) -> None:
         self.is_behind = True
         if self.source is not None:
@@ -234,6 +261,9 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.peers.discard(self)
         self._parser.connection_lost(exc)
         self.remembered, self.is_behind = None, False
+        if self._half_close is not None:
+            self._half_close.stop()
+            self._half_close = None
         del self._parser.connection
         if self.source is not None:
             self.source.use_bypass(None)
@@ -248,6 +278,16 @@ class ClientConnection(asyncio.BufferedProtocol):
             # More is waiting. The request will say where it goes, once it has been admitted.
             self._is_held = True
             self.transport.pause_reading()
+
+    def _nudge(self) -> bool:
+        if self._body is not None and not self._body.is_eof():
+            if not self._parser._reading_paused:  # if it is paused, aiohttp may hold the rest
+                self.transport.close()  # the request can never be whole
+            return False
+        if self.answer is None or not self.answer.can_nudge:
+            return False
+        self.answer.nudge()
+        return True
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

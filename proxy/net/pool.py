@@ -13,6 +13,8 @@ from proxy.net.upstream import Connection, Listener, UpstreamError
 _MOST_IDLE = 1024
 # An agent's tools often run for longer than half a minute, and a new TLS connection costs as much CPU as a turn.
 IDLE_SECONDS = 90.0
+# A reused connection that closes this soon after the send was stale. Later, the provider may have done the work.
+_STALE_SECONDS = 1.0
 _JOINED_WRITE = 32 * 1024  # uvloop writes one buffer at once and queues several: 2% of a small request
 _ONE_WRITE = 1024 * 1024
 # Larger bodies go in slices, or TLS would hold a second, encrypted copy of all of one.
@@ -54,6 +56,7 @@ class Pool:
                     connection.transport.writelines(request if len(request) < _FEW_PIECES else _gathered(request))
                 else:
                     await _send_until(done, connection, request, upload)
+                sent_at = time.monotonic()
                 error = await done
             except BaseException:
                 connection.abort()
@@ -63,7 +66,8 @@ class Pool:
                     self._dialer.keep_session(origin, connection)
                 self._release(origin, connection)
                 return
-            if is_fresh or connection.has_answered or getattr(error, "cause", "") != "connect":
+            is_unanswered = not connection.has_answered and getattr(error, "cause", "") == "connect"
+            if is_fresh or not is_unanswered or time.monotonic() - sent_at > _STALE_SECONDS:
                 try:
                     raise error
                 finally:

@@ -8,10 +8,11 @@ from proxy.messages.wire.headers import JSON, Headers
 from proxy.net.downstream import ClientConnection
 
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status.value, status.phrase.encode()) for status in HTTPStatus}
+_EVERY_START = b"HTTP/1.1 "
 
 
 class Reply:
-    __slots__ = ("_is_head", "_pending", "connection", "is_chunked", "keep_alive", "status", "wrote")
+    __slots__ = ("_is_head", "_pending", "_sent_ahead", "connection", "is_chunked", "keep_alive", "status", "wrote")
 
     def __init__(self, request: web.BaseRequest, connection: ClientConnection, *, may_keep: bool) -> None:
         self.connection = connection
@@ -21,13 +22,15 @@ class Reply:
         self.wrote = False  # cleared by whoever watches for silence
         self._is_head = request.method == "HEAD"
         self._pending: list[bytes] = []
+        self._sent_ahead = 0  # bytes of the status line
+        connection.answer = self
 
     def start(self, status: int, headers: Headers, length: int | None = None) -> None:
         """The head waits for `flush`, so that it can share a packet with the first of the body."""
         self.status = status
         self.is_chunked &= length is None and not self._is_head and status not in (204, 304)
         pending = self._pending
-        pending.append(_STATUS_LINES.get(status) or b"HTTP/1.1 %d Status\r\n" % status)
+        pending.append((_STATUS_LINES.get(status) or b"HTTP/1.1 %d Status\r\n" % status)[self._sent_ahead :])
         pending += [b"%b: %b\r\n" % header for header in headers]
         if length is not None:
             pending.append(b"content-length: %d\r\n" % length)
@@ -47,7 +50,21 @@ class Reply:
             self._pending.clear()
             self.wrote = True
 
+    @property
+    def can_nudge(self) -> bool:
+        return not self.status or self.is_chunked
+
+    def nudge(self) -> None:
+        """Send a byte that changes nothing: the status line's next, or a zero to lead the next chunk's size."""
+        if self.status:
+            self._pending.append(b"0")
+        else:
+            self._pending.append(_EVERY_START[self._sent_ahead : self._sent_ahead + 1])
+            self._sent_ahead += 1
+        self.flush()
+
     def end(self) -> None:
+        self.connection.answer = None
         if self.is_chunked:
             self._pending.append(b"0\r\n\r\n")
         self.flush()

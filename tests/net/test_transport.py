@@ -8,12 +8,14 @@ import zlib
 import pytest
 import trustme
 
+from proxy.net import pool
 from tests.support.blocks import ask, dump, human, say
 from tests.support.events import message, parse, stream
 from tests.support.proxies import eventually, raw_request
 from tests.support.upstream import HANG_UP, LAST_CHUNK, STALL, STREAM_HEAD, ScriptedUpstream, chunk, sse, whole
 
 STREAMED = ask(stream=True)
+pytestmark = pytest.mark.usefixtures("relay")
 
 
 def sources(proxy):
@@ -173,6 +175,17 @@ async def test_a_stale_connection_is_retried_once(proxy, upstream):
     assert (await proxy.post(STREAMED)).message and upstream.connections == 2
     upstream.will([HANG_UP], [HANG_UP])
     assert (await proxy.post(STREAMED)).status == 502 and len(upstream.seen) == 2
+
+
+async def test_a_request_that_the_provider_had_time_to_work_on_is_not_sent_again(proxy, upstream, monkeypatch):
+    monkeypatch.setattr(pool, "_STALE_SECONDS", 0.01)
+    await proxy.post(STREAMED)
+    upstream.will([go_on := asyncio.Event(), HANG_UP])
+    posting = asyncio.create_task(proxy.post(STREAMED))
+    await eventually(lambda: upstream.seen)
+    await asyncio.sleep(0.05)
+    go_on.set()
+    assert (await posting).status == 502 and len(upstream.seen) == upstream.connections == 1
 
 
 async def test_nothing_is_retried_once_a_byte_has_come(proxy, upstream):
