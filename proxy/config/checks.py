@@ -111,9 +111,12 @@ def _check_key(path: str, key: Key, config: Config) -> None:
                 f'{path}.providers: no provider is named "{provider}". {nearest(provider, config.providers)}'
             )
     check_expiry(f"{path}.expires", key)
-    if key.has_budget and config.server.ledger is None:
+    if key.has_budget and config.server.ledger is None and config.server.state is not None:
         name = "budget_usd" if key.budget_usd is not None else "session_budget_usd"
-        raise ConfigError(f'{path}.{name}: a budget must outlive a restart. Set server.ledger, such as "seamline.db".')
+        raise ConfigError(
+            f"{path}.{name}: server.state suggests replicas, and each would count this budget alone. "
+            "Set server.ledger to a postgresql:// URL, or to a file if there is one machine."
+        )
     for glob in key.paths or ():
         if not glob.startswith("/"):
             raise ConfigError(f'{path}.paths: each starts with a slash, such as "/v1/files*".')

@@ -4,9 +4,9 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from datetime import date
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ from proxy.config.checks import check_config
 from proxy.config.clouds import complete_provider
 from proxy.config.problems import ConfigError, check_shape, check_value, nearest
 from proxy.config.schema import ANTHROPIC_URL, Config, Provider, Server
+from proxy.config.simulation import simulated
+from proxy.config.state_folder import default_ledger
 from proxy.config.urls import looks_like_url, parse_url
+from proxy.config.variables import expand, without_secrets
 
 BUILT_IN_PROVIDER = "anthropic"
 # Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
 _FLAG_PROVIDER = "upstream"
-_VARIABLE = re.compile(r"\$\{([^}]*)\}?")
 _FILE_KEYS = ("ledger", "capture", "tls_cert", "tls_key")
 _SHAPE = msgspec.inspect.type_info(Config)
 
@@ -36,15 +38,22 @@ class Source:
     flags: Mapping[str, Any] = field(default_factory=dict)  # keys of [server]
     upstream: str | None = None
     first_party: bool = False
+    simulator: str | None = None  # the URL of the simulator, if it answers for every provider
+    needs_secrets: bool = True  # false for a command that only manages keys or reads the ledger
 
     def read(self) -> str:
         return "" if self.path is None else _read_text(self.path, str(self.path))
 
     def load(self, text: str | None = None) -> Config:
+        """The result always names a ledger."""
         text = self.read() if text is None else text
         overrides = self._server_overrides()
         try:
-            config = _with_files(_parse(text, self.environ, overrides), self.path.parent if self.path else Path())
+            ignored = {*overrides, *(["state"] if self.simulator else [])}
+            document = _without_settings(_parse(text), ignored)
+            if not self.needs_secrets:
+                document = without_secrets(document, self.environ)
+            config = _with_files(_convert(expand(document, self.environ)), self.path.parent if self.path else Path())
             config = replace(config, server=replace(config.server, **overrides))
             config = _with_default_provider(config, self.upstream, self.first_party)
             providers = {
@@ -52,10 +61,11 @@ class Source:
                 for name, p in config.providers.items()
             }
             config = replace(config, providers=providers)
+            config = simulated(config, self.simulator) if self.simulator else config
             check_config(config)
         except ConfigError as error:
             raise ConfigError(f"{self.path}: {error}" if self.path else str(error)) from None
-        return config
+        return replace(config, server=replace(config.server, ledger=config.server.ledger or default_ledger(self.path)))
 
     def _server_overrides(self) -> dict[str, Any]:
         overrides = {}
@@ -73,16 +83,25 @@ class Source:
         return overrides
 
 
-def _parse(text: str, environ: Mapping[str, str], overrides: Mapping[str, Any]) -> Config:
+@lru_cache(maxsize=1)
+def _parse(text: str) -> dict[str, Any]:
+    """Parsing is most of a load, and a write loads one text several times. Callers must not change the result."""
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = ' Use straight quotes ("), not curly ones.' if re.search("=\\s*[\u201c\u2018]", text) else ""
         raise ConfigError(f"is not valid TOML: {error}.{hint}") from None
-    server = document.setdefault("server", {})
-    if isinstance(server, dict):
-        document["server"] = {name: value for name, value in server.items() if name not in overrides}
-    document = _expand(document, environ, "")
+
+
+def _without_settings(document: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A [server] setting that is overridden need not be valid, and its variables need not be set."""
+    server = document.get("server")
+    if not isinstance(server, dict):
+        return document
+    return document | {"server": {name: value for name, value in server.items() if name not in names}}
+
+
+def _convert(document: dict[str, Any]) -> Config:
     providers = document.get("providers")
     for name, provider in providers.items() if isinstance(providers, dict) else ():
         if isinstance(provider, dict) and "forwardAdvisorTool" in provider:
@@ -120,25 +139,6 @@ def _with_files(config: Config, folder: Path) -> Config:
             providers[name] = replace(provider, api_key=key, api_key_file=path)
     paths = {key: beside(value) for key in _FILE_KEYS if (value := getattr(config.server, key))}
     return replace(config, providers=providers, server=replace(config.server, **paths))
-
-
-def _expand(value: Any, environ: Mapping[str, str], path: str) -> Any:
-    if isinstance(value, dict):
-        return {name: _expand(item, environ, f"{path}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, environ, path) for item in value]
-    if not isinstance(value, str):
-        return value.isoformat() if isinstance(value, date) else value
-
-    def look_up(found: re.Match[str]) -> str:
-        if not found[0].endswith("}") or not found[1].isidentifier():
-            raise ConfigError(f"{path}: a variable is written ${{NAME}}, with letters, digits and underscores.")
-        if not environ.get(found[1]):
-            raise ConfigError(f"{path}: the variable {found[1]} is not set, or is empty. Set it, or remove the key.")
-        return environ[found[1]]
-
-    # Secrets that come from files often end in a newline.
-    return _VARIABLE.sub(look_up, value).strip()
 
 
 def _with_default_provider(config: Config, upstream: str | None, first_party: bool) -> Config:

@@ -2,10 +2,13 @@
 
 import difflib
 from collections.abc import Collection
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 import msgspec
 from msgspec import inspect
+
+_TABLES = (inspect.StructType, inspect.DictType)
 
 
 class ConfigError(Exception):
@@ -21,7 +24,7 @@ def nearest(name: str, known: Collection[str]) -> str:
 def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
     """Raise `ConfigError` for the first unknown or missing key. msgspec's own errors leave out table names."""
     shape = _table_in(shape) or shape
-    if not isinstance(shape, inspect.StructType | inspect.DictType):
+    if not isinstance(shape, _TABLES):
         return
     if not isinstance(value, dict):
         raise ConfigError(f"{path}: must be a table, written [{path}].")
@@ -30,12 +33,14 @@ def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
         for name, item in value.items():
             check_shape(item, shape.value_type, prefix + name)
         return
-    fields = {field.name: field for field in shape.fields}
+    fields = _fields(shape.cls)
     for name, item in value.items():
         if name not in fields:
             raise ConfigError(f"{prefix}{name}: unknown key. {_instead_of(path, name, item, fields)}")
-        check_shape(item, fields[name].type, prefix + name)
-        if not isinstance(fields[name].type, inspect.StructType | inspect.DictType):
+        kind = fields[name].type
+        if _table_in(kind) is not None or isinstance(kind, _TABLES):
+            check_shape(item, kind, prefix + name)
+        if not isinstance(kind, _TABLES):
             check_value(item, shape.cls, name, prefix + name)
     for name, field in fields.items():
         if field.required and name not in value:
@@ -43,7 +48,7 @@ def check_shape(value: Any, shape: inspect.Type, path: str = "") -> None:
 
 
 def _instead_of(path: str, name: str, value: Any, known: Collection[str]) -> str:
-    """TOML reads [prices.gpt-4.1] as a table "1" inside "gpt-4"."""
+    """Advice for an unknown key. It may be half of a name: TOML reads [prices.gpt-4.1] as "1" inside "gpt-4"."""
     group, _, start = path.partition(".")
     if start and isinstance(value, dict) and not difflib.get_close_matches(name, known):
         return f'A name with a dot needs quotes: [{group}."{start}.{name}"].'
@@ -51,13 +56,25 @@ def _instead_of(path: str, name: str, value: Any, known: Collection[str]) -> str
 
 
 def _table_in(shape: inspect.Type) -> inspect.Type | None:
-    options = shape.types if isinstance(shape, inspect.UnionType) else ()
-    return next((option for option in options if isinstance(option, inspect.StructType)), None)
+    for option in shape.types if isinstance(shape, inspect.UnionType) else ():
+        if isinstance(option, inspect.StructType):
+            return option
+    return None
+
+
+@cache
+def _fields(section: type[msgspec.Struct]) -> dict[str, inspect.Field]:
+    return {field.name: field for field in cast(inspect.StructType, inspect.type_info(section)).fields}
+
+
+@cache
+def _annotations(section: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(section)}
 
 
 def check_value(value: Any, section: type[msgspec.Struct], name: str, label: str, *, strict: bool = False) -> Any:
     """The value as the type of that key. Unless `strict`, text may stand for a number or a boolean."""
-    kind = next(field.type for field in msgspec.structs.fields(section) if field.name == name)
+    kind = _annotations(section)[name]
     try:
         return msgspec.convert(value, kind, strict=strict or not isinstance(value, str))
     except msgspec.ValidationError:

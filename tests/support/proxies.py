@@ -74,8 +74,11 @@ class Client:
     async def logged(self, limit=1):
         return (await self.admin("GET", f"requests?limit={limit}")).json["requests"]
 
+    async def scrape(self):
+        return await self.get("/metrics", authorization=f"Bearer {ADMIN_TOKEN}")
+
     async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self.get("/metrics")).body.decode())
+        families = text_string_to_metric_families((await self.scrape()).body.decode())
         samples = [sample for family in families for sample in family.samples if sample.name == f"seamline_{name}"]
         assert samples, f"no metric is named {name}"
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
@@ -139,6 +142,8 @@ async def in_process_proxy(folder, upstream, *, config=None, environ=None, **set
     environ = {"UP": upstream.url if upstream else "", "SEAMLINE_ADMIN_TOKEN": ADMIN_TOKEN} | (environ or {})
     flags = {"drain_seconds": 0} | settings
     if config is None:
+        if "SEAMLINE_LEDGER" not in environ:  # proxies with no config would share one
+            flags.setdefault("ledger", str(folder / f"{secrets.token_hex(4)}.db"))
         source = Source(None, environ, flags, upstream.url, first_party=True)
     else:
         source = Source(_config_file(folder, config), environ, flags)
@@ -155,6 +160,8 @@ async def child_proxy(folder, *flags, config=None, environ=None):
     path = config and _config_file(folder, config)
     log = folder / f"{secrets.token_hex(4)}.log"
     environment = clean_environment(SEAMLINE_ADMIN_TOKEN=ADMIN_TOKEN, SEAMLINE_DRAIN_SECONDS="0") | (environ or {})
+    if not path and "XDG_STATE_HOME" not in (environ or {}):  # proxies with no config would share one ledger
+        environment["XDG_STATE_HOME"] = str(log.with_suffix(".state"))
     with log.open("wb") as output:
         arguments = [*SEAMLINE, "serve", "--port", "0", *flags, *(("--config", path) if path else ())]
         process = await asyncio.create_subprocess_exec(*map(str, arguments), stderr=output, env=environment)

@@ -1,6 +1,9 @@
 """The command, and the flags that its subcommands share."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -48,3 +51,19 @@ def source_of(config: Path | None, upstream: str | None, first_party: bool, **fl
     if first_party and upstream is None:
         raise ConfigError("--first-party: describes --upstream, so give that too.")
     return Source(config, dict(os.environ), flags, upstream, first_party)
+
+
+def source_without_secrets(config: Path | None, ledger: str | None = None) -> Source:
+    """Whoever manages keys or reads the ledger need not hold the secrets that the file names."""
+    return Source(config, dict(os.environ), {"ledger": ledger}, needs_secrets=False)
+
+
+@contextlib.contextmanager
+def temporary_ledger() -> Iterator[str]:
+    """A ledger's path for invented spend, which is deleted afterwards."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="seamline-simulated-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot make a temporary directory: {error.strerror}. Set TMPDIR.") from None
+    with folder:
+        yield os.path.join(folder.name, "ledger.db")

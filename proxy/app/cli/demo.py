@@ -9,7 +9,7 @@ import typer
 import uvloop
 from rich.console import Console
 
-from proxy.app.cli.app import app
+from proxy.app.cli.app import app, temporary_ledger
 from proxy.app.process.launch import serving
 from proxy.app.process.system import listen
 from proxy.config.load import Source
@@ -66,7 +66,8 @@ async def run_demo() -> bool:
     simulator = Simulator(pace=0.01, remembers=1)
     async with contextlib.AsyncExitStack() as stack:
         direct = await stack.enter_async_context(simulator.serving(listen("127.0.0.1", 0)[0]))
-        source = Source(flags={"log_format": "off"}, upstream=direct, first_party=True)
+        flags = {"log_format": "off", "ledger": stack.enter_context(temporary_ledger())}
+        source = Source(flags=flags, upstream=direct, first_party=True)
         (sock,) = listen("127.0.0.1", 0)
         proxied = f"http://127.0.0.1:{sock.getsockname()[1]}"
         await stack.enter_async_context(serving(source, sock))

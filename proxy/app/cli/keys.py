@@ -2,31 +2,27 @@
 
 import json
 import os
-import re
 import stat
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from proxy.app.cli.app import ConfigFile, app, source_of
+from proxy.app.cli.app import ConfigFile, app, source_without_secrets
 from proxy.app.cli.reports import AsJson, LedgerFlag, print_json, print_table
 from proxy.app.edits.key_spending import list_keys
 from proxy.app.edits.keys import add_key, check_name, delete_key, new_secret, stated_settings, with_hash
 from proxy.app.edits.store import edit_config
 from proxy.app.edits.tables import stanza, writable
 from proxy.config.checks import check_expiry
-from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Key
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.store import Store
 
 _SHOWN_ONCE = "The key, which is shown only now:\n\n{}\n"
-_SECRET_VARIABLE = re.compile(r"""\b(?:api_key|key|admin_token)\s*=\s*["']\$\{(\w+)\}""")
 _FLAGS = {
     "team": "--team",
     "budget_usd": "--budget",
@@ -81,7 +77,7 @@ def keys(
     """List the client keys, their limits and their spend."""
     if config is None:
         raise ConfigError("--config: missing. Name the file that holds the keys.")
-    loaded = _source(config, ledger).load()
+    loaded = source_without_secrets(config, ledger).load()
     listed = _listed(loaded)
     if as_json:
         print_json({"keys": listed})
@@ -92,14 +88,6 @@ def keys(
         print(f"{config} has no client keys. Make one with `seamline key NAME --config FILE`.")
 
 
-def _source(path: Path, ledger: str | None = None) -> Source:
-    """Whoever manages keys need not hold the secrets that the file names: each one's name stands in for it."""
-    source = source_of(path, None, False, ledger=ledger)
-    return replace(
-        source, environ={name: name for name in _SECRET_VARIABLE.findall(source.read())} | {**source.environ}
-    )
-
-
 def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool) -> None:
     check_name(name)
     check_expiry("--expires", Key(**settings))
@@ -107,7 +95,7 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
     values = with_hash(secret, settings)
     table = stanza("keys", name, values)
     if path is not None:
-        edit_config(_source(path), partial(add_key, name=name, secret=secret, settings=settings))
+        edit_config(source_without_secrets(path), partial(add_key, name=name, secret=secret, settings=settings))
     # Output that goes to a file may be going to the config itself.
     is_saved = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     shown = sys.stderr if is_saved else sys.stdout
@@ -125,7 +113,7 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
 
 
 def _revoke(name: str, path: Path, as_json: bool) -> None:
-    left = edit_config(_source(path), partial(delete_key, name=name))
+    left = edit_config(source_without_secrets(path), partial(delete_key, name=name))
     print(json.dumps({"name": name, "deleted": True}) if as_json else f'The key "{name}" was removed from {path}.')
     if not left.keys and not left.server.require_key:
         print(
@@ -135,12 +123,11 @@ def _revoke(name: str, path: Path, as_json: bool) -> None:
 
 
 def _listed(config: Config) -> list[dict[str, Any]]:
-    if config.server.ledger is not None:
-        try:
-            with Store(config.server.ledger).reading() as db:
-                return list_keys(db, config.keys)
-        except LedgerError as error:
-            print(f"seamline: spend is not shown: {error}", file=sys.stderr)
+    try:
+        with Store(str(config.server.ledger)).reading() as db:
+            return list_keys(db, config.keys)
+    except LedgerError as error:
+        print(f"seamline: spend is not shown: {error}", file=sys.stderr)
     return list_keys(None, config.keys)
 
 

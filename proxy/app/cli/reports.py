@@ -1,21 +1,21 @@
 """What the commands that report from the ledger share: finding it with no server running, and printing rows."""
 
+import os
 import sys
-import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
-import tomlkit
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from proxy.app.cli.app import source_of
+from proxy.app.cli.app import source_without_secrets
 from proxy.config.problems import ConfigError
-from proxy.messages.stream.message import Json, as_object
+from proxy.config.state_folder import default_ledger
+from proxy.messages.stream.message import Json
 from proxy.money.ledger.database import Database, LedgerError
 from proxy.money.ledger.rows import clean
 from proxy.money.ledger.sheets import as_csv
@@ -45,28 +45,19 @@ def one_format(as_json: bool, csv: bool) -> None:
 
 
 def ask_ledger(config: Path | None, location: str | None, question: Callable[[Database], T]) -> T:
-    location = location or _configured_ledger(config)
     if not location:
-        raise ConfigError("No ledger is named. Give --ledger, or a --config that sets server.ledger.")
+        location = str(source_without_secrets(config).load().server.ledger)
+        if location == default_ledger(config) and not os.path.exists(location):
+            served = config or "with no config"
+            raise ConfigError(
+                f"ledger: {location}: does not exist, so this user has not served {served} yet. "
+                "Give the server's --config, or the --ledger that it logs."
+            )
     try:
         with Store(location).reading() as db:
             return question(db)
     except LedgerError as error:
         raise ConfigError(f"ledger: {error}") from None
-
-
-def _configured_ledger(config: Path | None) -> str | None:
-    """Only this key is loaded: whoever reads the ledger need not hold the secrets that the rest of the file names."""
-    source = source_of(config, None, False)
-    try:
-        server = as_object(tomllib.loads(source.read()).get("server"))
-    except tomllib.TOMLDecodeError:
-        return source.load().server.ledger  # raises, and says where
-    return (
-        source.load(tomlkit.dumps({"server": {"ledger": server["ledger"]}})).server.ledger
-        if "ledger" in server
-        else None
-    )
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Json], totals: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """`seamline serve` and `seamline simulate`."""
 
+import contextlib
 import secrets
 import sys
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from proxy.app.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
+from proxy.app.cli.app import ConfigFile, FirstParty, Upstream, app, source_of, temporary_ledger
 from proxy.config.problems import ConfigError
 
 
@@ -24,7 +25,7 @@ def serve(
     metrics_port: Annotated[int | None, typer.Option(metavar="PORT", help="Serve /metrics on this port only.")] = None,
     upstream: Upstream = None,
     first_party: FirstParty = False,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Answer from the built-in simulator.")] = False,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Answer for every provider from the simulator.")] = False,
     repair: Annotated[
         str | None, typer.Option(metavar="MODE", help="on (the default), observe (only count the damage) or off.")
     ] = None,
@@ -47,20 +48,25 @@ def serve(
     from proxy.app.process.launch import launch
     from proxy.app.process.system import listen
 
-    companion = None
-    if simulate:
-        from proxy.simulator.server import Simulator
+    if simulate and upstream is not None:
+        raise ConfigError("--simulate: is an upstream itself, so leave out --upstream.")
+    with contextlib.ExitStack() as stack:
+        companion, simulator = None, None
+        if simulate:
+            from proxy.simulator.server import Simulator
 
-        if upstream is not None:
-            raise ConfigError("--simulate: is an upstream itself, so leave out --upstream.")
-        (sock,) = listen("127.0.0.1", 0)
-        upstream, first_party = f"http://127.0.0.1:{sock.getsockname()[1]}", True
-        companion = partial(Simulator(pace=0.02).serving, sock)
-    flags = {"host": host, "port": port, "workers": workers, "metrics_port": metrics_port}
-    source = source_of(config, upstream, first_party, repair=repair, pause_turn=pause_turn, ledger=ledger, **flags)
-    if console and source.load().server.admin_token is None:
-        source = replace(source, flags={**source.flags, "admin_token": secrets.token_urlsafe(24)})
-    launch(source, companion, replaces=replaces, console=console)
+            (sock,) = listen("127.0.0.1", 0)
+            companion, simulator = (
+                partial(Simulator(pace=0.02).serving, sock),
+                f"http://127.0.0.1:{sock.getsockname()[1]}",
+            )
+            ledger, first_party = ledger or stack.enter_context(temporary_ledger()), False
+        flags = {"host": host, "port": port, "workers": workers, "metrics_port": metrics_port}
+        source = source_of(config, upstream, first_party, repair=repair, pause_turn=pause_turn, ledger=ledger, **flags)
+        source = replace(source, simulator=simulator)
+        if console and source.load().server.admin_token is None:
+            source = replace(source, flags={**source.flags, "admin_token": secrets.token_urlsafe(24)})
+        launch(source, companion, replaces=replaces, console=console)
 
 
 @app.command()

@@ -26,6 +26,7 @@ from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Server
 from proxy.config.urls import Origin, parse_url
+from proxy.money.ledger.store import Store
 from proxy.net.dial import Dialer
 from proxy.observe import stderr
 from proxy.observe.log import Log
@@ -156,6 +157,9 @@ def _announce(log: Log, config: Config, sock: socket.socket, *, console: bool) -
         f"Seamline {__version__} listening on {scheme}://{Origin(False, host, port).address}",
         upstream=parse_url(default.base_url).shown if default else None,
         workers=settings.workers,
+        ledger="PostgreSQL"
+        if Store(str(settings.ledger)).is_postgres
+        else settings.ledger,  # a URL may hold a password
     )
     # The link holds the token, so it goes to a person and never to a log.
     if console and settings.admin_token and sys.stderr.isatty():

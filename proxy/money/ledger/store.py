@@ -9,6 +9,7 @@ from pathlib import Path
 
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB, POSTGRES_SCHEMES
+from proxy.config.state_folder import state_folder
 from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 from proxy.money.ledger.schema import VERSION, migrate, version_of
 from proxy.money.ledger.sqlite import Sqlite
@@ -34,6 +35,15 @@ class Store:
     def is_postgres(self) -> bool:
         return self.location.startswith(POSTGRES_SCHEMES)
 
+    @property
+    def _is_in_state_folder(self) -> bool:
+        return Path(self.location).parent == state_folder()
+
+    @property
+    def _advice(self) -> str:
+        advice = " Set server.ledger to a file that can be written, or XDG_STATE_HOME to such a folder."
+        return advice if self._is_in_state_folder else ""
+
     def open(self) -> Database:
         with ExitStack() as on_failure:
             db = on_failure.enter_context(closing(self._connect(creates=True)))
@@ -51,6 +61,11 @@ class Store:
                 migrate(db)
             yield db
 
+    def has_keyed_request(self) -> bool:
+        """Whether a client key was ever used. The daily totals tell, since they outlast the rows. Writes nothing."""
+        with closing(self._connect(creates=False)) as db:
+            return bool(version_of(db) and db.query("SELECT 1 FROM days WHERE key <> '' LIMIT 1"))
+
     def check(self) -> str | None:
         """For the start. Raises if the store is wrong; returns a warning if it may only be out of reach for now."""
         try:
@@ -62,9 +77,9 @@ class Store:
             may_pass = self.is_postgres or self.is_private or _is_writable(Path(self.location))
             if may_pass and isinstance(error, UnavailableError):
                 return str(error)
-            raise ConfigError(f"server.ledger: {error}") from None
+            raise ConfigError(f"server.ledger: {error}{self._advice}") from None
         if not self.is_postgres and not _is_writable(Path(self.location)):
-            raise ConfigError(f"server.ledger: {self.location}: cannot be written.")
+            raise ConfigError(f"server.ledger: {self.location}: cannot be written.{self._advice}")
         return None
 
     def _connect(self, *, creates: bool) -> Database:
@@ -75,9 +90,20 @@ class Store:
 
             return Postgres(self.location)
         path = Path(self.location)
+        if creates and self._is_in_state_folder:
+            _make_folder(path.parent)
         if self.is_private:
             _restore(path.parent)
         return Sqlite(path, creates=creates)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_absolute():
+        raise UnavailableError(f"{folder}: this user has no home folder.")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UnavailableError(f"{folder}: {error.strerror}.") from None
 
 
 def _is_writable(path: Path) -> bool:
