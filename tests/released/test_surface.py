@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -56,10 +55,3 @@ async def test_the_bytes_sent_for_released_ids_signatures_and_texts(serve, upstr
     proxy = await serve(upstream, config=(HERE / "seamline.toml").read_text())
     await proxy.post(REQUESTS[number]["received"].encode())
     assert upstream.seen[0].body.decode() == REQUESTS[number]["sent"]
-
-
-async def test_what_the_release_left_in_redis_is_still_known(proxy, upstream):
-    state = json.loads((HERE / "refusals.json").read_text())
-    proxy.runtime.memory.tables["refusals"].adopt(state["key"], state["value"].encode(), time.time() + 60)
-    await proxy.post(state["received"].encode(), x_claude_code_session_id="s")
-    assert upstream.seen[0].body.decode() == state["sent"] != state["received"]

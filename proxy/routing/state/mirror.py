@@ -18,7 +18,6 @@ from redis.asyncio.client import PubSub
 from proxy.routing.state.memory import Memory
 
 _PREFIX = "seamline:v1:"
-_CHANNEL = _PREFIX + "changes"
 _MOST_UNSENT = 10_000
 _TIMEOUT_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
@@ -55,9 +54,11 @@ class Mirror:
 
     async def _mirror(self) -> None:
         redis = Redis.from_url(self._url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS)
+        # Channels are common to all of a server's databases, so the name has to keep deployments apart.
+        channel = f"{_PREFIX}changes:{redis.connection_pool.connection_kwargs.get('db', 0)}"
         async with redis, redis.pubsub() as changes:
-            # Subscribe first, so that no change falls between the two.
-            await changes.subscribe(_CHANNEL)
+            # The subscription comes before the scan, so that no change falls between the two.
+            await changes.subscribe(channel)
             cursor = None
             while cursor != 0:
                 cursor, keys = await redis.scan(cursor or 0, match=_PREFIX + "*", count=1000)
@@ -66,7 +67,7 @@ class Mirror:
             self._report(is_connected=True)
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._listen(changes))
-                group.create_task(self._send(redis))
+                group.create_task(self._send(redis, channel))
 
     async def _listen(self, changes: PubSub) -> None:
         # Reconnecting is left to `run`, which also loads what was missed.
@@ -79,7 +80,7 @@ class Mirror:
     def _refuse_reconnect(self, connection: object) -> None:
         raise RuntimeError("the subscription was interrupted")
 
-    async def _send(self, redis: Redis) -> None:
+    async def _send(self, redis: Redis, channel: str) -> None:
         while True:
             while self._unsent:
                 change = self._unsent[0]
@@ -90,7 +91,7 @@ class Mirror:
                     batch.set(key, packed, px=lifetime_ms)
                 else:
                     batch.delete(key)
-                batch.publish(_CHANNEL, packed)
+                batch.publish(channel, packed)
                 await batch.execute()
                 if self._unsent and self._unsent[0] is change:
                     self._unsent.popleft()
@@ -106,7 +107,7 @@ class Mirror:
         self._has_unsent.set()
 
     def _adopt(self, packed: object) -> None:
-        with contextlib.suppress(ValueError, TypeError, KeyError):  # from another version, or gone since the scan
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # it is another version's, or has just expired
             change = msgspec.msgpack.decode(packed, type=_Change)  # type: ignore[call-overload]
             if change.sender != self._id:
                 self._memory.tables[change.table].adopt(change.key, change.value, change.expires)

@@ -1,4 +1,4 @@
-"""One request's view of the soft state. Its keys cost hashing, so each is made only if something could be found."""
+"""One request's view of the soft state. A key costs a hash, so none is computed for an empty table."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from proxy.messages.outline.model import Outline
 from proxy.messages.repairs.healing import NO_LESSONS, Lessons
 from proxy.routing.choice import Reach, by_rendezvous, is_in_tool_loop
 from proxy.routing.conversation import digest, preamble_digest
-from proxy.routing.state.memory import ON_ITS_CREDENTIAL, Memory, read_lessons, read_refusals
+from proxy.routing.state.memory import ON_ITS_CREDENTIAL, Memory, read_lessons
 from proxy.routing.table import Route, Target
 
 _LONGEST_COOLDOWN = 3600.0
@@ -26,7 +26,7 @@ class Recall(msgspec.Struct, gc=False):
     _pin_key: str = ""
 
     def order(self, route: Route, targets: Sequence[Target], outline: Outline, is_own: bool) -> Sequence[Target]:
-        """The pinned target first and cooling ones last: they are still tried if nothing else works."""
+        """Put the pinned target first and cooling ones last, where they are still tried if nothing else works."""
         if len(targets) == 1:
             return targets
         if route.balanced:
@@ -35,9 +35,7 @@ class Recall(msgspec.Struct, gc=False):
         # A thread's later requests may leave out `system` and `tools`.
         preamble = b"" if envelope.has_thread else preamble_digest(outline)
         self._home = targets[0]
-        self._pin_key = digest(self.key.encode(), route.name.encode(), self.conversation, preamble).hex()
-        if not self.key:
-            self._pin_key = self._owned(digest(self.credential, self._pin_key.encode()))
+        self._pin_key = self._owned(digest(self._account, route.name.encode(), self.conversation, preamble))
         pinned = self.memory.pins.get(self._pin_key)
         if envelope.continues_thread:  # only the target that holds the thread can continue it
             return [next((target for target in targets if target.name.encode() == pinned), targets[0])]
@@ -63,33 +61,27 @@ class Recall(msgspec.Struct, gc=False):
         memory = self.memory
         if memory.lessons.entries and (stored := memory.lessons.get(self.lesson_key(target, outline))):
             return read_lessons(stored)
-        if memory.refusals.entries and (
-            stored := memory.refusals.get(self._about(target.provider.name, outline).hex())
-        ):
-            return read_refusals(stored, target.model)
         return NO_LESSONS
 
     def lesson_key(self, target: Target, outline: Outline) -> str:
-        return self._owned(self._about(target.name, outline))
+        return self._owned(digest(self._account, target.name.encode(), self.conversation, preamble_digest(outline)))
 
     def remember(self, lesson_key: str, lessons: Lessons) -> None:
-        """What `count_tokens` refuses says nothing of what `/v1/messages` takes."""
+        """Store the lessons, unless they come from `count_tokens`, which refuses things that a turn may send."""
         if not self.counts_tokens:
             self.memory.lessons.put(lesson_key, msgspec.json.encode(lessons), _LESSON_SECONDS)
 
     @property
     def _account(self) -> bytes:
-        """With no client keys, the caller's own credential is what tells one from another."""
+        """Who is calling: the client key, or the caller's credential when there are no keys."""
         return self.key.encode() or self.credential
 
-    def _about(self, destination: str, outline: Outline) -> bytes:
-        return digest(self._account, destination.encode(), self.conversation, preamble_digest(outline))
-
     def _owned(self, key: bytes) -> str:
+        """Prefix a key with its owner, so that a full table evicts from the caller who holds most."""
         return f"{digest(self._account).hex()[:3]}:{key.hex()}"
 
     def _cooldown_key(self, target: Target, reach: Reach, is_own: bool) -> str:
-        """`is_own`: the caller's own credential goes to the default provider."""
+        """Name a cooldown by whom it reaches. `is_own` says that the caller's credential goes upstream."""
         name = f"{target.name} count_tokens" if self.counts_tokens else target.name
         credential = self.credential if is_own and target.provider.is_default else b""
         if reach is Reach.CALLER:

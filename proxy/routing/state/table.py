@@ -11,7 +11,7 @@ Publisher = Callable[[str, str, bytes, float], None]
 
 
 class Table:
-    """Times are wall-clock, because other machines share them.
+    """A map whose entries expire. Its times are wall-clock, because other machines share them.
 
     A key may start with its owner and a colon. A full table drops the least recently used entry of whoever holds most.
     """
@@ -60,7 +60,7 @@ class Table:
             self._drop(next(iter(self._sizes[self._held.most_common(1)[0][0]])))
 
     def expire(self) -> None:
-        """An empty table saves each request the hashing of its keys."""
+        """Drop expired entries, since requests skip hashing their keys once a table is empty."""
         now = time.time()
         for key in [key for key, (_, expires) in self.entries.items() if expires <= now]:
             self._drop(key)

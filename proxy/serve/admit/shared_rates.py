@@ -1,12 +1,11 @@
 """Shares the rates with other replicas through Redis or Valkey, in the background. No request waits on it."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from proxy.config.schema import Key
 from proxy.serve.admit.rates import Rates, Use
@@ -15,8 +14,9 @@ _PREFIX = "seamline:rates:v1:"
 _ROUND_SECONDS = 0.1
 _RETRY_SECONDS = 0.5
 _TIMEOUT_SECONDS = 3.0
-# For each key: drain its two buckets, add this instance's use, and sum the streams that the others have told of
-# lately. The clock is the server's, so that those of the replicas need not agree.
+_LONGEST_PROBLEM = 200
+# For each key, the script drains its two buckets, adds this instance's use, and sums the streams that other instances
+# have reported lately. It uses the server's clock, so that the replicas' clocks need not agree.
 _SCRIPT = """
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
@@ -44,16 +44,37 @@ return cjson.encode(answers)
 _decode_answers = msgspec.json.Decoder(list[Use]).decode
 
 
-async def share_rates(url: str, instance: str, rates: Rates, rated_keys: Callable[[], Mapping[str, Key]]) -> None:
-    """For one worker of each instance to run. While Redis is away, the instance goes by its own counts."""
+async def share_rates(
+    url: str,
+    instance: str,
+    rates: Rates,
+    rated_keys: Callable[[], Mapping[str, Key]],
+    on_refusal: Callable[[str], None] = lambda problem: None,
+) -> None:
+    """Run in one worker of each instance. While Redis is away or refuses, the instance goes by its own counts.
+
+    `on_refusal` gets the server's words when it starts to refuse the script, and "" when it takes it again.
+    """
+    is_refused = False
     while True:
-        # The soft state reports an outage of the same server.
-        with contextlib.suppress(RedisError, OSError):
-            await _share(url, instance, rates, rated_keys)
+        try:
+            async for _ in _rounds(url, instance, rates, rated_keys):
+                if is_refused:
+                    is_refused = False
+                    on_refusal("")
+        except ResponseError as error:
+            if not is_refused:
+                is_refused = True
+                on_refusal(f"{type(error).__name__}: {error}"[:_LONGEST_PROBLEM])
+        except (RedisError, OSError):
+            pass  # The mirror of the soft state reports an outage of the same server.
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _share(url: str, instance: str, rates: Rates, rated_keys: Callable[[], Mapping[str, Key]]) -> None:
+async def _rounds(
+    url: str, instance: str, rates: Rates, rated_keys: Callable[[], Mapping[str, Key]]
+) -> AsyncIterator[None]:
+    """Exchange counts with Redis for ever, and yield after each round that succeeds."""
     async with Redis.from_url(url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS) as redis:
         script = redis.register_script(_SCRIPT)
         while True:
@@ -62,6 +83,7 @@ async def _share(url: str, instance: str, rates: Rates, rated_keys: Callable[[],
                 answers = _decode_answers(await script([_PREFIX + name for name in keys], [instance, uses]))
                 for (name, key), fleet in zip(keys.items(), answers, strict=True):
                     rates.adopt(name, key, fleet)
+            yield
             await asyncio.sleep(_ROUND_SECONDS)
 
 
