@@ -3,16 +3,20 @@
 import re
 
 from proxy.messages.stream.message import as_object
-from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import read_object
 from proxy.money.ledger.rows import clean
 
 _LONGEST_MESSAGE = 300
 _LONGEST_READ = 2000
-_LONGEST_SEARCHED = 1024 * 1024  # of the request's end, so that the search takes a few milliseconds at most
-_ECHO_WORDS = 3
+_LONGEST_SEARCHED = 1024 * 1024  # only this much of a request's end is searched, to keep the loop free
+# An echo is a run of words, a run of characters in a script without spaces, or a part of one long word.
+_ECHO_WORDS, _SHORTEST_RUN = 3, 14
+_ECHO_CHARACTERS = 4
+_ECHO_PART, _SHORTEST_ODD_WORD, _LONGEST_PLAIN_WORD = 16, 12, 20
 _GAP = "…"
 _CREDENTIAL = re.compile(r"\bsk-[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{16,}")
+# Local servers put what the model wrote after these words, and it can hold any quotation mark.
+_OUTPUT = re.compile(r"(Failed to parse input at pos \d+: ?|\blast read: |\braw=|\bfailed_generation['\"]?[:=] ?).+")
 _QUOTED = re.compile(
     r"""(?P<structure> \[?\{.* | input_value=.* )
     | (?<!\w) (?P<quote>['"`]) (?P<text> (?:\\.|(?<=\w)'(?=\w)|(?!(?P=quote)).)* ) (?:(?P=quote)|$)
@@ -30,6 +34,11 @@ _API_WORD = re.compile(
     r"(?:[a-z]+_)+(?:calls?|id|result|tokens|use)"
     r"|user|assistant|system|developer|thinking|(?:messages|input|tools?)(?:[.\[][\w.\[\]]+)?"
 )
+_NAMING_FIELDS = (b"id", b"tool_use_id", b"name", b"tool_name", b"type", b"media_type", b"model")
+_UNSPACED = re.compile("[\u0e00-\U0010ffff]")  # Thai, and the scripts and symbols that follow it in Unicode
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
+_ASCII = bytes(range(128))
+_PUNCTUATION = ".,;:()[]<>!?'\"`"
 
 
 def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:
@@ -38,7 +47,9 @@ def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:
     message = error.get("message") or (document or {}).get("message") or (document or {}).get("error")
     if not isinstance(message, str):
         message = envelope[:_LONGEST_READ].decode(errors="replace")
-    message = _CREDENTIAL.sub(_GAP, clean(" ".join(message[:_LONGEST_READ].split()), _LONGEST_READ))
+    message = _ESCAPES.sub(lambda found: _unescaped(found[0]), message[:_LONGEST_READ])
+    message = clean(" ".join(message.split()), _LONGEST_READ)
+    message = _OUTPUT.sub(rf"\1{_GAP}", _CREDENTIAL.sub(_GAP, message))
     message = _QUOTED.sub(_without_quote, message)
     if request:
         message = _without_echoes(message[: _LONGEST_MESSAGE + 50], request[-_LONGEST_SEARCHED:])
@@ -56,11 +67,62 @@ def _without_quote(found: re.Match[str]) -> str:
 
 
 def _without_echoes(message: str, request: bytes) -> str:
-    """Leaves out long runs of words that are also in the request, since not every upstream marks what it quotes."""
-    words = message.split(" ")
+    """Leave out what is also in the request, since not every upstream marks what it quotes."""
+    if b"\\u" in request:
+        request = _unescaped(request.decode(errors="replace")).encode()
+    request = _squeezed(request)
+    words = _without_unspaced_echoes(message, request).split(" ")
     kept = words.copy()
     for start in range(len(words) - _ECHO_WORDS + 1):
-        run = " ".join(words[start : start + _ECHO_WORDS]).strip(".,;:()")
-        if len(run) >= 14 and encode(run)[1:-1] in request:
+        run = " ".join(words[start : start + _ECHO_WORDS]).strip(_PUNCTUATION + _GAP)
+        if len(run) >= _SHORTEST_RUN and _squeezed(run.encode()) in request:
             kept[start : start + _ECHO_WORDS] = [_GAP] * _ECHO_WORDS
-    return re.sub(f"{_GAP}(?: {_GAP})+", _GAP, " ".join(kept))
+    kept = [_GAP if _is_echoed_word(word.strip(_PUNCTUATION), request) else word for word in kept]
+    return re.sub(f"{_GAP}(?: ?{_GAP})+", _GAP, " ".join(kept))
+
+
+def _without_unspaced_echoes(message: str, request: bytes) -> str:
+    """Compare by characters where words have no spaces. ASCII within or beside such an echo goes with it."""
+    places = [found.start() for found in _UNSPACED.finditer(message)]
+    if len(places) < _ECHO_CHARACTERS:
+        return message
+    beyond_ascii, kept = request.translate(None, _ASCII), list(message)
+    for first in range(len(places) - _ECHO_CHARACTERS + 1):
+        start, end = places[first], places[first + _ECHO_CHARACTERS - 1] + 1
+        if message[start:end].encode().translate(None, _ASCII) in beyond_ascii:
+            while start and _is_ascii_word(message[start - 1]):
+                start -= 1
+            while _is_ascii_word(message[end : end + 1]):
+                end += 1
+            kept[start:end] = _GAP * (end - start)
+    return "".join(kept)
+
+
+def _is_ascii_word(text: str) -> bool:
+    return text.isascii() and text.isalnum()
+
+
+def _is_echoed_word(word: str, request: bytes) -> bool:
+    """Whether a word is too long to be in the request by chance, and names no field, tool, model or id there."""
+    is_plain = word.isalpha() and len(word) <= _LONGEST_PLAIN_WORD
+    if len(word) < _SHORTEST_ODD_WORD or is_plain or _UNSPACED.search(word) or _API_WORD.fullmatch(word):
+        return False
+    text = _squeezed(word.encode())
+    starts = range(0, max(len(text) - _ECHO_PART, 0) + 1, _ECHO_PART // 4)
+    if not any(text[start : start + _ECHO_PART] in request for start in starts):
+        return False
+    is_field = any(b'"%b":' % part in request for part in text.split(b".")[-2:])
+    return not is_field and not any(b'"%b":"%b"' % (field, text) in request for field in _NAMING_FIELDS)
+
+
+def _unescaped(text: str) -> str:
+    """Replace the Unicode escapes in a part of a JSON text with their characters."""
+    halves = text.encode("raw_unicode_escape").decode("raw_unicode_escape", "replace")
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _squeezed(text: bytes) -> bytes:
+    """Remove white space and backslashes, so that a text is the same however it was wrapped or escaped."""
+    for escape in rb"\n", rb"\r", rb"\t":
+        text = text.replace(escape, b"")
+    return text.translate(None, b" \n\r\t\\")

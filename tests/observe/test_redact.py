@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 
 from proxy.observe.redact import upstream_error
@@ -52,3 +55,46 @@ def test_an_unmarked_quote_is_found_in_the_request():
 def test_any_body_gives_a_short_printable_message():
     assert kept("\x1b[2J" + "long " * 1000) == ("\ufffd[2J" + "long " * 100)[:300]
     assert upstream_error(b"<h1>Bad\r\nGateway\xff</h1>", None) == {"type": "", "message": "<h1>Bad Gateway\ufffd</h1>"}
+
+
+ECHOES = [
+    "我们下周收购北方公司。",
+    "パスワードはwalrus",
+    "รหัสผ่านของฉัน",
+    "секретная сделка завтра утром",
+    "la contraseña del búnker está aquí",
+    "our <b>merger</b> & its\nsecret\tdate",
+    "\U0001f9ad\U0001f512\U0001f4b0\U0001f92b",
+    "https://intranet.example/merger/walrus",
+    "correcthorsebatterystaple",
+]
+WRITERS = [
+    dump,
+    lambda request: json.dumps(request).encode(),
+    lambda request: re.sub(rb"(?<=\\u)\w{4}", lambda digits: digits[0].upper(), json.dumps(request).encode()),
+    lambda request: dump(request).replace(b"<", rb"\u003c").replace(b"&", rb"\u0026").replace(b"/", rb"\/"),
+]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("prompt", ECHOES)
+def test_an_echo_goes_however_it_was_written(prompt, write):
+    request = write({"messages": [{"content": prompt}]})
+    for echo in prompt, json.dumps(prompt)[1:-1].replace(r"\n", " ").replace(r"\t", " "):
+        assert kept(f"Blocked content: {echo} Try again", request) == "Blocked content: … Try again"
+
+
+def test_the_upstreams_own_words_stay_in_a_script_without_spaces():
+    assert kept("内容被拦截、下周收购北方公司", dump({"content": "我们下周收购北方公司"})) == "内容被拦截、…"
+
+
+def test_names_from_the_request_stay():
+    call = {"id": "toolu_01A09q90qw90lq917835lq9", "name": "mcp__notes__search_all"}
+    request = dump({"model": "claude-sonnet-4-6", "context_management": {}, "messages": [call, "Fix authentication"]})
+    message = f"context_management: claude-sonnet-4-6 needs authentication for {call['name']} at {call['id']}."
+    assert kept(message, request) == message
+
+
+@pytest.mark.parametrize("words", ["Failed to parse input at pos 12: ", "error parsing tool call: raw="])
+def test_what_the_model_wrote_goes(words):
+    assert kept(f"{words}'<tool_call>' it's\nexport PASSWORD=walrus") == f"{words}…"
