@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-# A statement hands the interpreter's lock over once, however many rows it has. Few sizes keep each one prepared.
+# Rows are inserted many at a time, because each statement gives up the interpreter's lock. There are only a few
+# sizes, so that all of the statements stay prepared.
 _ROWS_IN_A_STATEMENT = (256, 64, 16, 4, 1)
 
 
@@ -25,10 +26,11 @@ class RefusedError(LedgerError):
 
 class Database(ABC):
     name: str
+    most_values: int  # how many parameters one statement may have
 
     @abstractmethod
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
-        """Returns the number of rows that it changed."""
+        """Run a statement, and return the number of rows that it changed."""
 
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]: ...
@@ -49,14 +51,14 @@ class Database(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Make ready to write. Called only once the store is known to be ours or empty."""
+        """Make the store ready for writing. This is called only once it is known to be a ledger, or empty."""
 
     def verify(self) -> None:  # noqa: B027
         """Look for damage, as far as that is quick."""
 
     @abstractmethod
     def is_current(self) -> bool:
-        """False if this connection no longer leads to the store that its location names."""
+        """Whether this connection still leads to the store that its location names."""
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -70,10 +72,10 @@ class Database(ABC):
             raise
 
     def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "") -> None:
-        """`into` is a table, with its columns unless all are given. With `conflict`, the rows' keys must differ."""
+        """Insert rows into a table, which may list its columns. With a `conflict` clause, their keys must differ."""
         start = 0
         for size in _ROWS_IN_A_STATEMENT:
-            while len(rows) - start >= size:
+            while len(rows) - start >= size and (size == 1 or size * len(rows[0]) <= self.most_values):
                 values = list(chain.from_iterable(rows[start : start + size]))
                 self.execute(_insertion(into, len(rows[0]), size, conflict), values)
                 start += size

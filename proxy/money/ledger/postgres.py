@@ -11,6 +11,7 @@ from psycopg.types.numeric import IntLoader
 from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 
 _WRITE_LOCK = int.from_bytes(b"seamline")
+_WHOLE_ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores whatever bytes it is given
 _CONNECTION_DEFAULTS = {
     "application_name": "seamline",
     "connect_timeout": "5",
@@ -23,6 +24,8 @@ SET idle_in_transaction_session_timeout = '15s'; SET default_transaction_isolati
 
 
 class Postgres(Database):
+    most_values = 65_535
+
     def __init__(self, url: str) -> None:
         try:
             given = conninfo.conninfo_to_dict(url)
@@ -64,14 +67,18 @@ class Postgres(Database):
         self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
 
     def prepare(self) -> None:
-        """The server needs nothing."""
+        encoding = self._connection.info.parameter_status("server_encoding")
+        if encoding not in _WHOLE_ENCODINGS:
+            raise RefusedError(
+                f"{self.name}: has the encoding {encoding}, which cannot hold all text. Use a database in UTF8."
+            )
 
     def is_current(self) -> bool:
         return not self._connection.closed
 
     def _run(self, sql: str, parameters: Sequence[Any]) -> psycopg.Cursor[Any]:
         try:
-            # Never prepared: the best plan depends on the values, and a pooler may not keep statements.
+            # Statements are not prepared, because the best plan depends on the values and a pooler may lose them.
             return self._connection.execute(_numbered(sql), parameters or None, prepare=False)
         except psycopg.Error as error:
             may_pass = isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)

@@ -60,7 +60,7 @@ def span(query: Query) -> tuple[int, int]:
 
 
 def _time(name: str, text: str) -> int:
-    """A date counts with its whole day. A time without an offset is in UTC."""
+    """Read a bound of a span. A date includes its whole day, and a time without an offset is in UTC."""
     problem = f"{name}: must be a date or a time, such as 2026-12-01 or 2026-12-01T15:00:00Z."
     if len(text) <= len("2026-12-01"):
         return start_of_day(text, problem) + (DAY if name == "until" else 0)

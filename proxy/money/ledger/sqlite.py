@@ -29,6 +29,7 @@ class Sqlite(Database):
             raise UnavailableError(f"{path}: {error.strerror}.") from None
         except sqlite3.Error as error:
             raise self._failure(error) from None
+        self.most_values = self._connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)  # 999 before SQLite 3.32
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:
         try:

@@ -7,6 +7,8 @@ import pytest
 from proxy.config.problems import ConfigError
 from proxy.money.ledger import schema
 from proxy.money.ledger.store import Store
+from proxy.money.ledger.writing import write_rows
+from tests.support.ledgers import row
 
 
 def test_rows_of_any_number_are_inserted_and_added_up(db):
@@ -106,3 +108,41 @@ def test_a_server_that_is_down_does_not_stop_the_start(postgres):
     url = postgres.new_database()
     with postgres.stopped():
         assert str(postgres.port) in Store(url).check()
+
+
+def new_database(postgres, encoding):
+    name = f"in_{encoding.lower()}"
+    with contextlib.closing(Store(postgres.new_database()).open()) as db:
+        db.execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
+    return Store(postgres.url(name))
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1", "EUC_JP"])
+def test_an_encoding_that_cannot_hold_all_text_is_refused(postgres, encoding):
+    with pytest.raises(ConfigError, match=rf"server\.ledger: .*{encoding}.*UTF8"):
+        new_database(postgres, encoding).check()
+
+
+def test_a_database_without_an_encoding_holds_any_text(postgres):
+    with contextlib.closing(new_database(postgres, "SQL_ASCII").open()) as db:
+        db.insert("writers", [("\ufffd\U0001f600", 1, 1)])
+        assert db.query("SELECT writer FROM writers") == [("\ufffd\U0001f600",)]
+
+
+@pytest.fixture
+def old_sqlite(tmp_path, monkeypatch):
+    """A ledger in a SQLite that takes 999 values in a statement, as those before 3.32 do."""
+
+    def connect(*arguments, connect=sqlite3.connect, **options):
+        connection = connect(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    with contextlib.closing(Store(str(tmp_path / "ledger.db")).open()) as db:
+        yield db
+
+
+def test_a_burst_fits_the_statements_of_an_old_sqlite(old_sqlite):
+    write_rows(old_sqlite, [row(session=str(number), upstream_ids=["req_same"]) for number in range(1100)])
+    assert old_sqlite.query("SELECT COUNT(*) FROM requests") == [(1100,)]
