@@ -14,10 +14,12 @@ from bench.agents import MODEL, Agent
 from bench.client import Connection, Endpoint
 from bench.scenarios import Row
 from bench.subjects import NATIVE, BenchError, Lab, Subject
+from proxy.money.bills import Bill
 from proxy.money.ledger import rows as ledger
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import write_rows
 from proxy.money.units import micros, moment, new_id
+from proxy.money.usage import Pass
 
 _DAYS = 30
 _KEYS = 40
@@ -35,7 +37,7 @@ def fill(location: str, count: int) -> None:
     start, long_every = time.time() - count * step, max(count // _LONG_TURNS, 1)
     names = [f"{chance.getrandbits(128):032x}" for _ in range(count // _TURNS + _KEYS)]
     entry = b'{"padding":"%b"}' % (b"x" * _ENTRY_BYTES)
-    models = [ledger.Charge("first", model, "executor", 9, 300, 90_000, 900, 35_000_000) for model in (MODEL, "other")]
+    models = [Pass("first", model, 9, 300, 90_000, 900, cost=35_000_000) for model in (MODEL, "other")]
 
     def row(number: int) -> ledger.Row:
         seconds, charge = start + number * step, models[number % 7 == 0]
@@ -43,7 +45,7 @@ def fill(location: str, count: int) -> None:
         key = 0 if is_long else number % _KEYS
         session = "long" if is_long else names[number // (_KEYS * _TURNS) * _KEYS + key]
         made = ledger.Row(micros(seconds), new_id(seconds), f"key-{key}", f"team-{key % 5}", session, entry=entry)
-        made.provider, made.model, made.charges = charge.provider, charge.model, (charge,)
+        made.provider, made.model, made.bill = charge.provider, charge.model, Bill([charge])
         made.upstream_ids = (f"req_{number:024}",)
         return made
 

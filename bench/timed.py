@@ -18,12 +18,13 @@ from proxy.app.cli.main import main
 
 WAYS_IN = {
     "proxy.money.ledger.db_thread:DbThread._do_next": "ledger",  # all that the writer's thread does
-    "proxy.money.bills:bill": "ledger",
+    "proxy.money.usage:read_usage": "ledger",
+    "proxy.money.bills:Bill.add": "ledger",
     "proxy.money.ledger.ledger:Ledger.add": "ledger",
     "proxy.observe.recorder:Recorder._row": "ledger",
     "proxy.observe.recorder:Recorder.written": "ledger",
     "proxy.money.cache.fingerprint:fingerprint": "cache diagnosis",
-    "proxy.money.ledger.recent_turns:RecentTurns.write": "cache diagnosis",
+    "proxy.money.ledger.recent_turns:find_misses": "cache diagnosis",
 }
 
 

@@ -2,6 +2,9 @@
 
 import re
 
+from msgspec import Struct
+from msgspec.json import decode
+
 from proxy.messages.outline import model as m
 from proxy.messages.outline.model import Outline
 
@@ -11,6 +14,15 @@ _HOLDS_FILES = m.IMAGE | m.SOURCE
 # Some encoders escape a slash, and some break the text into lines.
 _FILE_DATA = re.compile(rb'"data"\s*+:\s*+"(?:[A-Za-z0-9+/=]++|\\[/nr])++"')
 _SMALLEST_FILE = 1000
+
+
+class Demand(Struct, gc=False):
+    """What a request asks of a model, as far as that bears on its cost."""
+
+    prompt_tokens: int  # an estimate
+    max_tokens: int | None = None
+    is_marked: bool = False  # so its prompt may be written to the cache
+    modifiers: tuple[object, object, object] = (None, None, None)  # as a usage would report them
 
 
 def estimate_tokens(text_bytes: int, files: int = 0) -> int:
@@ -23,14 +35,24 @@ def body_tokens(body: bytes) -> int:
     return estimate_tokens(len(body) - size, files)
 
 
-def prompt_tokens(outline: Outline) -> int:
-    """The estimate for a request. Each message is searched for files once, however many turns replay it."""
-    messages, text_bytes, files = outline.messages, len(outline.body), 0
-    if messages and messages[-1].traits_so_far & _HOLDS_FILES:
+def demand_of(outline: Outline) -> Demand:
+    """Each message is searched for files once, however many turns replay it."""
+    messages, envelope, text_bytes, files = outline.messages, outline.envelope, len(outline.body), 0
+    traits = messages[-1].traits_so_far if messages else 0
+    if traits & _HOLDS_FILES:
         for message in [message for message in messages if message.traits & _HOLDS_FILES]:
             count, size = message.files = message.files or _files_in(outline.body, message.start, message.end)
             files, text_bytes = files + count, text_bytes - size
-    return estimate_tokens(text_bytes, files)
+    is_marked = bool(envelope.ttl or (traits | envelope.traits) & m.MARKED)
+    demand = Demand(estimate_tokens(text_bytes, files), envelope.max_tokens, is_marked)
+    if "speed" in outline.members or "inference_geo" in outline.members:
+        demand.modifiers = _text(outline, "speed"), None, _text(outline, "inference_geo")
+    return demand
+
+
+def _text(outline: Outline, key: str) -> object:
+    member = outline.member(key)
+    return decode(member) if member.startswith(b'"') else None
 
 
 def _files_in(body: bytes, start: int, end: int) -> tuple[int, int]:

@@ -2,40 +2,46 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from proxy.config.schema import Key
 from proxy.messages.errors import Limited
 from proxy.money import refusals
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.periods import period_at
 from proxy.money.ledger.reservations import LAPSE_SECONDS, BudgetScope, Claim, Holder, ReservationRequest
 from proxy.money.ledger.rows import clean
-from proxy.money.units import nanos
+from proxy.money.units import nanos, period_at
 
 _ROUND_SECONDS = 0.5
 _GAP_SECONDS = 0.01  # between rounds, so that a rush shares them
 _SECOND_LOOK_SECONDS = 0.1  # time for a request that has just ended elsewhere to reach the ledger
 _PATIENCE_SECONDS = 2.0  # after which the ledger counts as down
-_FIRST_LOOK_SECONDS = 0.25  # the same, for a budget's first request in this process
-_IDLE_SECONDS = 600.0
+_FIRST_LOOK_SECONDS = 0.25  # the same, for a budget that is new to this process or far from spent
+_FAR = 20  # requests like this one
+_IDLE_SECONDS = 120.0
 _MOST_IDLE = 1000
 _UNLIMITED = 2**62
 
 
 @dataclass(slots=True, eq=False)
 class Account:
+    """One budget that this process's requests are using. A budget that is idle has none, and costs nothing."""
+
     scope: BudgetScope
     settings: Key
+    ends_at: float  # when its period does
+    budget: int = _UNLIMITED  # a reload may lift a budget while requests still hold part of it
     spent: int = 0  # never more than the truth, so that nobody is told "spent" who is not
     reserved: int = 0
-    reserved_elsewhere: int = 0
     spare: int = 0
     share: int = 0
-    tickets: int = 0
+    heard: Claim | None = None  # what the ledger last said
+    requests: int = 0
     used_at: float = 0.0
     is_new: bool = True
 
@@ -43,15 +49,14 @@ class Account:
     def usd(self) -> float | None:
         return self.settings.budget_usd if self.scope.session is None else self.settings.session_budget_usd
 
-    @property
-    def budget(self) -> int:
-        """A reload may lift a budget while requests still hold part of it."""
-        return _UNLIMITED if self.usd is None else nanos(self.usd)
+    def follow(self, settings: Key) -> None:
+        self.settings, self.spare, self.share = settings, 0, 0
+        self.budget = _UNLIMITED if self.usd is None else nanos(self.usd)
 
 
 @dataclass(slots=True)
 class Reservation:
-    """What one request has reserved."""
+    """What one request holds of each budget that covers it."""
 
     accounts: list[Account]
     amount: int = 0
@@ -60,20 +65,19 @@ class Reservation:
 
 @dataclass(slots=True)
 class _Waiter:
-    hold: Reservation
+    reservation: Reservation
     amount: int
+    is_granted: bool = False
     # The round's claims once it has answered; `None` if the ledger did not.
     answer: asyncio.Future[dict[BudgetScope, Claim] | None] = field(default_factory=asyncio.Future)
 
 
 class Budgets:
-    def __init__(
-        self, ledger: Ledger, flush: Callable[[], None], holder: Holder, workers: int, report: Callable[[Account], None]
-    ) -> None:
-        self._flush = flush
+    def __init__(self, ledger: Ledger, holder: Holder, workers: int, report: Callable[[Account], None]) -> None:
         self._ledger, self._holder, self._workers, self._report = ledger, holder, workers, report
-        self._keys: Mapping[str, Key] = {}
         self._accounts: dict[BudgetScope, Account] = {}
+        self._current: dict[str, Account] = {}  # each key's, for the present period
+        self._settings_of: Callable[[str], Key | None] = lambda name: None
         self._waiters: list[_Waiter] = []
         self._wanted = asyncio.Event()
         self._has_row = False
@@ -81,73 +85,99 @@ class Budgets:
         self._round_began: float | None = None
         self._heard_at = 0.0
 
-    def configure(self, keys: Mapping[str, Key]) -> None:
-        self._keys = keys
+    def configure(self, settings_of: Callable[[str], Key | None]) -> None:
+        self._settings_of = settings_of
+        self._current.clear()
         for account in self._accounts.values():
-            if (settings := keys.get(account.scope.key)) and settings != account.settings:
-                account.settings, account.spare, account.share = settings, 0, 0
+            if (settings := settings_of(account.scope.key) or Key()) != account.settings:
+                account.follow(settings)
         self._wanted.set()
 
     def open(self, name: str, settings: Key, session: str, at: float) -> Reservation:
-        """An empty hold on each budget that covers a request. It must be settled."""
-        settings = self._keys.get(name, settings)
-        scopes = []
+        """An empty reservation on each budget that covers a request. It must be settled."""
+        accounts = []
         if settings.budget_usd is not None:
-            scopes.append(BudgetScope(name, period_at(at, settings.budget_period).first_day))
+            account = self._current.get(name)
+            if account is None or at >= account.ends_at:
+                period = period_at(at, settings.budget_period)
+                scope = BudgetScope(name, period.first_day)
+                account = self._current[name] = self._account(scope, settings, period.end.timestamp())
+            accounts.append(account)
         if settings.session_budget_usd is not None and session:
-            scopes.append(BudgetScope(name, 0, clean(session)))
-        hold = Reservation([self._account(scope, settings) for scope in scopes])
-        for account in hold.accounts:
-            account.tickets += 1
-        return hold
+            accounts.append(self._account(BudgetScope(name, 0, clean(session)), settings, math.inf))
+        for account in accounts:
+            account.requests += 1
+        return Reservation(accounts)
 
-    async def reserve(self, hold: Reservation, amount: int) -> None:
+    def take_spare(self, reservation: Reservation, amount: int) -> bool:
+        """Reserve `amount` if this process may do so without asking, as it may for a key far from its limit."""
+        for account in reservation.accounts:
+            if account.spare < amount or account.spent >= account.budget:
+                return False
+        self.extend(reservation, amount)
+        return True
+
+    async def reserve(self, reservation: Reservation, amount: int) -> None:
         """Reserve `amount` if any of each budget is free, or else raise `Limited`."""
-        _refuse_if_spent(hold)
-        if all(account.spare >= amount for account in hold.accounts):
-            self.extend(hold, amount)
-            return
+        refuse_if_spent(reservation)
         began = time.monotonic()
         looks = 0
-        while (claims := await self._ask(hold, amount)) is not None:
-            if hold.amount:
-                return
-            _refuse_if_spent(hold)
+        while True:
+            waiter = _Waiter(reservation, amount)
+            if (claims := await self._ask(waiter)) is None:
+                return await self._reserve_alone(reservation, amount)
+            if waiter.is_granted:
+                return None
+            refuse_if_spent(reservation)
             looks += 1
-            tightest = min(hold.accounts, key=lambda account: claims[account.scope].unreserved)
+            tightest = min(reservation.accounts, key=lambda account: claims[account.scope].unreserved)
             # If only spares are in the way, their holders give them back within a round.
             if (looks > 1 and claims[tightest.scope].unreserved <= 0) or time.monotonic() - began > _PATIENCE_SECONDS:
                 raise _reserved(tightest)
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
-        self._reserve_alone(hold, amount)
 
-    def extend(self, hold: Reservation, amount: int) -> None:
+    def extend(self, reservation: Reservation, amount: int) -> None:
         """Reserve `amount` whatever is left, as a turn that has begun is never cut."""
-        hold.amount += amount
-        if all(account.spare >= amount for account in hold.accounts):
-            hold.from_spare += amount
-        for account in hold.accounts:
+        reservation.amount += amount
+        from_spare = amount
+        for account in reservation.accounts:
             account.reserved += amount
             account.spare -= amount
             if account.spare < account.share // 2:
                 self._wanted.set()
+            if account.spare < 0:
+                from_spare = 0
+        reservation.from_spare += from_spare
 
-    def settle(self, hold: Reservation, cost: int) -> None:
-        """The request's row must be with the recorder before the next round, which no longer holds anything for it."""
-        for account in hold.accounts:
-            account.tickets -= 1
-            account.used_at = time.monotonic()
-            account.reserved -= hold.amount
-            account.spent += cost
-            if hold.from_spare == hold.amount or cost > hold.amount:
-                account.spare = min(account.spare + hold.amount - cost, account.share)
-            if hold.from_spare < max(hold.amount, cost) or account.spare < account.share // 2:
+    def resize(self, reservation: Reservation, amount: int) -> None:
+        """Hold just `amount`, such as what the request's finished attempts have cost."""
+        freed = reservation.amount - amount
+        is_from_spare = reservation.from_spare == reservation.amount
+        for account in reservation.accounts:
+            account.reserved -= freed
+            if is_from_spare or freed < 0:
+                account.spare = min(account.spare + freed, account.share)
+            if not is_from_spare or freed < 0 or account.spare < account.share // 2:
                 self._wanted.set()
+        reservation.amount, reservation.from_spare = amount, min(reservation.from_spare, amount)
+
+    def settle(self, reservation: Reservation, cost: int) -> None:
+        """Release the reservation and add the cost.
+
+        Queue the row in the same step, or other workers would see this money as free.
+        """
+        self.resize(reservation, cost)
+        now = time.monotonic()
+        for account in reservation.accounts:
+            account.requests -= 1
+            account.used_at = now
+            account.reserved -= cost
+            account.spent += cost
 
     async def run(self) -> None:
         while True:
             self._wanted.clear()
-            self._tidy()
+            self._drop_idle()
             if self._accounts or self._has_row:
                 await self._round()
             await asyncio.sleep(_GAP_SECONDS)
@@ -157,51 +187,61 @@ class Budgets:
 
     async def close(self) -> None:
         if self._has_row:
-            self._flush()
             with contextlib.suppress(LedgerError, TimeoutError):  # then the row lapses
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await self._ledger.write(self._holder.release)
 
-    async def _ask(self, hold: Reservation, amount: int) -> dict[BudgetScope, Claim] | None:
-        patience = _PATIENCE_SECONDS - (time.monotonic() - self._round_began if self._round_began else 0)
-        # Each process may pass a budget by one request, so this one need not wait long to be sure.
-        if all(account.is_new or account.spare >= amount for account in hold.accounts):
-            patience = min(patience, _FIRST_LOOK_SECONDS)
-        for account in hold.accounts:
+    async def _ask(self, waiter: _Waiter) -> dict[BudgetScope, Claim] | None:
+        accounts, now = waiter.reservation.accounts, time.monotonic()
+        # Each process may pass a budget by one request, so a budget's first need not wait long to be sure.
+        is_safe = all(a.is_new or (a.heard and self._left_alone(a) > _FAR * waiter.amount) for a in accounts)
+        patience = (_FIRST_LOOK_SECONDS if is_safe else _PATIENCE_SECONDS) - (now - (self._round_began or now))
+        for account in accounts:
             account.is_new = False
+        self._wanted.set()
         if self._is_down or patience <= 0:
             return None
-        waiter = _Waiter(hold, amount)
         self._waiters.append(waiter)
-        self._wanted.set()
         try:
-            # Not `timeout`, which could cancel this task after the round has granted its ask.
+            # Not `timeout`, which could cancel this task after the round has granted its request.
             await asyncio.wait([waiter.answer], timeout=patience)
             return waiter.answer.result() if waiter.answer.done() else None
         finally:
             waiter.answer.cancel()
 
-    def _reserve_alone(self, hold: Reservation, amount: int) -> None:
-        """Without the ledger, go by what this process knows. What others had reserved counts until it would lapse."""
-        _refuse_if_spent(hold)
-        is_recent = time.monotonic() - self._heard_at < LAPSE_SECONDS
-        for account in hold.accounts:
-            if account.spent + account.reserved + (account.reserved_elsewhere if is_recent else 0) >= account.budget:
+    async def _reserve_alone(self, reservation: Reservation, amount: int) -> None:
+        """The ledger takes no writes. It may still be read, and a budget that is new here needs that once."""
+        if unheard := {account.scope: self._claim(account) for account in reservation.accounts if not account.heard}:
+            with contextlib.suppress(LedgerError, TimeoutError):
+                async with asyncio.timeout(_FIRST_LOOK_SECONDS if self._is_down else _PATIENCE_SECONDS / 2):
+                    claims = await self._ledger.peek(lambda db: self._holder.look(db, unheard, time.time()))
+                self._heard_at = time.monotonic()
+                for scope, claim in claims.items():
+                    if not (account := self._accounts[scope]).heard:
+                        account.heard, account.spent = claim, account.spent + claim.spent
+        refuse_if_spent(reservation)
+        for account in reservation.accounts:
+            if self._left_alone(account) <= 0:
                 raise _reserved(account)
-        self.extend(hold, amount)
+        self.extend(reservation, amount)
+
+    def _left_alone(self, account: Account) -> int:
+        """What this process may still take while it cannot ask: the rest of its equal part of what was last free."""
+        heard = account.heard or Claim(account.budget, 0, 0, 1)
+        # What others had reserved counts until it would have lapsed.
+        elsewhere = heard.reserved_elsewhere if time.monotonic() - self._heard_at < LAPSE_SECONDS else 0
+        sharers = max(self._workers, 1 + len(heard.spare_elsewhere))
+        part = -((heard.spent + elsewhere - account.budget) // sharers)
+        return part - (account.spent - heard.spent) - account.reserved
 
     async def _round(self) -> None:
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
-        asks = [
-            ReservationRequest(tuple(account.scope for account in waiter.hold.accounts), waiter.amount)
-            for waiter in waiters
-        ]
+        asks = [ReservationRequest(tuple(a.scope for a in w.reservation.accounts), w.amount) for w in waiters]
         accounts = list(self._accounts.values())
         for account in accounts:
             account.spare = max(account.spare, 0)
         before = {account.scope: self._claim(account) for account in accounts}
         self._round_began, self._has_row = time.monotonic(), True
-        self._flush()
         try:
             claims, granted = await self._ledger.write(lambda db: self._holder.reconcile(db, before, asks, time.time()))
         except LedgerError:
@@ -223,14 +263,12 @@ class Budgets:
     def _adopt(self, account: Account, claim: Claim, spare_before: int) -> None:
         """Requests went on drawing from the spare during the round, so only its growth is taken over."""
         account.spent = max(account.spent, claim.spent)
-        account.reserved_elsewhere, account.is_new = claim.reserved_elsewhere, False
+        account.heard, account.is_new, share = claim, False, claim.share
         if claim.budget == account.budget:
-            account.share = claim.share
-            account.spare = min(account.spare + claim.spare - spare_before, claim.share)
-        if claim.spare > 1.25 * claim.share:
+            account.share, account.spare = share, min(account.spare + claim.spare - spare_before, share)
+        if claim.spare > 1.25 * share:
             self._wanted.set()
-        if account.scope.key in self._keys:
-            self._report(account)
+        self._report(account)
 
     def _answer(
         self, waiters: Sequence[_Waiter], granted: Sequence[bool], claims: dict[BudgetScope, Claim] | None
@@ -240,27 +278,32 @@ class Budgets:
                 self._wanted.set()
                 continue
             if is_granted:
-                waiter.hold.amount += waiter.amount
-                for account in waiter.hold.accounts:
+                waiter.is_granted = True
+                waiter.reservation.amount += waiter.amount
+                for account in waiter.reservation.accounts:
                     account.reserved += waiter.amount
             waiter.answer.set_result(claims)
 
-    def _account(self, scope: BudgetScope, settings: Key) -> Account:
-        return self._accounts.get(scope) or self._accounts.setdefault(scope, Account(scope, settings))
+    def _account(self, scope: BudgetScope, settings: Key, ends_at: float) -> Account:
+        if (account := self._accounts.get(scope)) is None:
+            account = self._accounts[scope] = Account(scope, settings, ends_at)
+            account.follow(self._settings_of(scope.key) or settings)  # a reload may have passed the request
+        account.ends_at = ends_at
+        return account
 
-    def _tidy(self) -> None:
-        """Keep an account for each key's present period, and for the sessions that were here last."""
-        now, stale = time.time(), time.monotonic() - _IDLE_SECONDS
-        days = {length: period_at(now, length).first_day for length in ("day", "week", "month")}
-        budgeted = {name: key for name, key in self._keys.items() if key.budget_usd is not None}
-        kept = {self._account(BudgetScope(name, days[key.budget_period]), key) for name, key in budgeted.items()}
-        sessions = [a for a in self._accounts.values() if a.scope.session and a.usd is not None and a.used_at > stale]
-        kept.update(sorted(sessions, key=lambda account: account.used_at)[-_MOST_IDLE:])
-        self._accounts = {scope: a for scope, a in self._accounts.items() if a.tickets or a in kept}
+    def _drop_idle(self) -> None:
+        """While the ledger is down, an account is all that knows what was spent since."""
+        stale = time.monotonic() - _IDLE_SECONDS
+        idle = sorted((a for a in self._accounts.values() if not a.requests), key=attrgetter("used_at"), reverse=True)
+        for number, account in enumerate(() if self._is_down else idle):
+            if number >= _MOST_IDLE or account.used_at < stale or account.usd is None:
+                del self._accounts[account.scope]
+                if self._current.get(account.scope.key) is account:
+                    del self._current[account.scope.key]
 
 
-def _refuse_if_spent(hold: Reservation) -> None:
-    for account in hold.accounts:
+def refuse_if_spent(reservation: Reservation) -> None:
+    for account in reservation.accounts:
         if account.usd is not None and account.spent >= account.budget:
             if account.scope.session is not None:
                 raise refusals.session_spent(account.scope.key, account.usd)

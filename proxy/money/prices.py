@@ -10,13 +10,18 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
-from proxy.config.schema import Config
-from proxy.messages.stream.message import Json
-from proxy.messages.stream.usage import Spend
+from proxy.config.clouds import BEDROCK, MANTLE, VERTEX, endpoint_of
+from proxy.config.schema import Config, Provider
+from proxy.config.urls import parse_url
+from proxy.messages.estimate import Demand
+from proxy.money.units import LONGEST_MODEL, clean
+from proxy.money.usage import MOST_TOKENS, Pass, Usage
 
-BYTES_IN_A_TOKEN = 4
+Modifiers = tuple[object, object, object]  # a speed, a service tier and an inference geography
 _OTHER_MODEL = "other"
-_MOST_TOKENS = 10**9  # in one count; keeps an upstream's nonsense within the ledger's integers
+_LONGEST_ANSWER = 128_000  # tokens, for a request that sets no limit of its own
+_CLAUDE = re.compile(r"claude-(?:([a-z]+)-(\d+(?:-\d\d?)?)|(\d+(?:-\d\d?)?)-([a-z]+))(?=-|$)")
+_FIRST_WITH_SURCHARGE = (4, 5)
 # Clouds and gateways put a path, a region or a vendor before the name, and a date or a version after it.
 _WRAPPING = re.compile(
     r"^(?:.*/)?(?:[a-z-]+\.){0,2}(.+?)(?:[-@](?:\d{8}|\d{4}-\d\d-\d\d|latest|default))?(?:-v\d+(?::\w+)*)?(?:\[1m])?$"
@@ -27,14 +32,15 @@ class _Listed(Struct, forbid_unknown_fields=True):
     prices: tuple[float, float, float, float, float]
     long_from: int = 0
     long: tuple[float, float, float, float, float] | None = None
+    tiers: dict[str, float] = {}
 
 
 class _Table(Struct, forbid_unknown_fields=True):
     date: datetime.date
     sources: list[str]
-    unknown: str
     web_search: float
-    modifiers: dict[str, tuple[str, float]]
+    modifiers: dict[str, float]
+    tiers: dict[str, float]
     models: dict[str, _Listed]
 
 
@@ -52,7 +58,8 @@ class Price(Struct, frozen=True, gc=False):
     cache_write: int
     cache_write_1h: int
     web_search: int
-    is_guess: bool
+    is_guess: bool  # the model has no price, and this is another's
+    is_unknown: bool  # nor is it a Claude model, so the guess is good only for budgets
     long_from: int = 0
     long: "Price | None" = None
 
@@ -60,71 +67,108 @@ class Price(Struct, frozen=True, gc=False):
     def is_free(self) -> bool:
         return not (self.input or self.output or self.cache_read or self.cache_write or self.cache_write_1h)
 
-    def cost(self, uncached: int, output: int, read: int, written_5m: int, written_1h: int, searches: int = 0) -> int:
-        tokens = uncached * self.input + output * self.output + read * self.cache_read
-        writes = written_5m * self.cache_write + written_1h * self.cache_write_1h
-        return (tokens + writes + searches * self.web_search + 500) // 1000
+    def cost(self, one: Pass) -> int:
+        tokens = one.input * self.input + one.output * self.output + one.cache_read * self.cache_read
+        writes = (one.cache_write - one.cache_write_1h) * self.cache_write + one.cache_write_1h * self.cache_write_1h
+        return (tokens + writes + one.searches * self.web_search + 500) // 1000
 
-    def lost(self, tokens: int, written_5m: int, written_1h: int) -> int:
-        """What tokens that were written or left uncached cost beyond reading them."""
-        return max(0, self.cost(tokens - written_5m - written_1h, 0, -tokens, written_5m, written_1h))
+    def ceiling(self, demand: Demand) -> int:
+        """What to reserve for a request: all the output that it allows, and its input with no cache read."""
+        prompt, max_tokens = demand.prompt_tokens, demand.max_tokens
+        price = self.long if self.long and prompt > self.long_from else self
+        output = _LONGEST_ANSWER if max_tokens is None else min(max_tokens, MOST_TOKENS)
+        rate = max(price.cache_write_1h, price.cache_write, price.input) if demand.is_marked else price.input
+        return (prompt * rate + output * price.output) // 1000 or int(not self.is_free)
+
+    def lost(self, tokens: int, first: Pass) -> int:
+        """What so many tokens of a pass cost beyond reading them.
+
+        They come straight after those that were read: written for an hour, written, then uncached.
+        """
+        written, hour = min(tokens, first.cache_write), min(tokens, first.cache_write_1h)
+        instead = Pass(input=tokens - written, cache_read=-tokens, cache_write=written, cache_write_1h=hour)
+        return 0 if self.is_unknown else max(0, self.cost(instead))
 
 
 class Prices:
-    """Safe to use from any thread."""
-
     def __init__(self, config: Config) -> None:
         self._config = config
         self._table = built_in()
-        self._modifiers = [(name, value, factor) for name, (value, factor) in self._table.modifiers.items()]
         # The most specific pattern first: one that names a provider, then the one that spells out more.
         self._patterns = sorted(config.prices, key=lambda glob: ("/" not in glob, -len(glob.replace("*", ""))))
-        self._price = lru_cache(maxsize=1024)(self._look_up)
         targets = (target.partition("/")[2] for combo in config.combos.values() for target in combo.targets)
         self._named = {*self._table.models, *config.prices, *targets}
-        self._renaming = {name for name, provider in config.providers.items() if provider.format.startswith("openai")}
+        self._price = lru_cache(maxsize=1024)(self._look_up)
+        self._answer_price = lru_cache(maxsize=1024)(self._look_up_answer)
 
-    def of(self, provider: str, model: str, usage: Json | None = None, prompt: int | None = None) -> Price:
-        """`usage` has the modifiers, and stands for the size of the `prompt` if that is not given."""
-        factor = 1.0
-        if usage:
-            for name, value, modifier in self._modifiers:
-                if usage.get(name) == value:
-                    factor *= modifier
-        price = self._price(provider, model[:300], factor)
-        if price.long and (prompt_tokens(usage or {}) if prompt is None else prompt) > price.long_from:
-            return price.long
-        return price
+    def of(self, provider: str, model: str, sent_model: str = "", modifiers: Modifiers = (None, None, None)) -> Price:
+        """`sent_model` is the provider's id for the model, which tells whether a cloud keeps it to one region."""
+        return self._price(provider, model[:300], sent_model[:300], _hashable(modifiers))
 
-    def ceiling(self, provider: str, model: str, body_bytes: int, max_tokens: int) -> int:
-        """What to reserve for a request: its input uncached, and all the output that it allows."""
-        prompt = body_bytes // BYTES_IN_A_TOKEN
-        return self.of(provider, model, None, prompt).cost(prompt, min(max(max_tokens, 0), _MOST_TOKENS), 0, 0, 0)
-
-    def answering(self, spend: Spend) -> str:
-        """The model that answered. An OpenAI-style server may call it by a name of its own, such as a file's."""
-        provider, answered, asked = spend.provider, spend.model, spend.target_model
-        is_renamed = provider in self._renaming and self.of(provider, answered).is_guess
-        return asked if not answered or (is_renamed and not self.of(provider, asked).is_guess) else answered
+    def of_answer(self, provider: str, model: str, usage: Usage) -> tuple[str, Price]:
+        """The name to book a pass under, and its price."""
+        names = model[:300], usage.asked_model[:300], usage.sent_model[:300]
+        return self._answer_price(provider, *names, _hashable(usage.modifiers), usage.is_reported)
 
     def known_name(self, model: str) -> str:
         """For a name that no upstream has confirmed. Totals are kept for ever, so no client may add names."""
         return next((name for name in (model, plain_name(model[:300])) if name in self._named), _OTHER_MODEL)
 
-    def _look_up(self, provider: str, model: str, modifier: float) -> Price:
-        names = model, plain_name(model)
-        listed = self._configured(provider, names) or self._table.models.get(model) or self._table.models.get(names[1])
-        is_guess = listed is None
-        listed = listed or self._table.models[self._table.unknown]
-        settings = self._config.providers.get(provider)
-        factor = 1.0 if settings is None or settings.price_factor is None else settings.price_factor
-        search = round(self._table.web_search * factor * 1e12)
+    def _look_up_answer(
+        self, provider: str, model: str, asked: str, sent: str, modifiers: Modifiers, is_reported: bool
+    ) -> tuple[str, Price]:
+        """A server may call a model by a name of its own, such as a file's. The one asked for then has its price."""
+        price, settings = self._price(provider, model, sent, modifiers), self._config.providers.get(provider)
+        is_anthropic = settings is None or settings.first_party or parse_url(settings.base_url).is_anthropic
+        is_new_claude = _family_and_version(plain_name(model))[1]
+        if settings and price.is_guess and not (is_anthropic or is_new_claude):
+            other = self._price(provider, asked, sent, modifiers)
+            if not other.is_guess:
+                model, price = asked if settings.format.startswith("openai") else model, other
+        return clean(model, LONGEST_MODEL) if is_reported else self.known_name(model), price
+
+    def _look_up(self, provider: str, model: str, sent: str, modifiers: Modifiers) -> Price:
+        table, name, settings = self._table, plain_name(model), self._config.providers.get(provider)
+        configured = self._configured(provider, (model, name))
+        found = configured or table.models.get(model) or table.models.get(name)
+        listed, is_claude = found or self._newest(_family_and_version(name)[0]), "claude" in name
+        if settings is not None and settings.price_factor is not None:
+            factor = settings.price_factor
+        else:
+            factor = 1.0 if settings is None or configured else self._regional_factor(settings, sent, name)
+        search = round(table.web_search * factor * 1e12)
+        for field, value in zip(("speed", "service_tier", "inference_geo"), modifiers, strict=True):
+            factor *= table.modifiers.get(f"{field}={value}", 1)
+        if not is_claude:  # Anthropic's own priority tier is a commitment, and no price for each token
+            factor *= (table.tiers | table.models.get(name, listed).tiers).get(str(modifiers[1]), 1)
 
         def scaled(prices: Sequence[float], long: Price | None = None) -> Price:
-            uncached, output, read, write, write_1h = (round(price * factor * modifier * 1e6) for price in prices)
-            return Price(uncached, output, read, write, write_1h, search, is_guess, listed.long_from, long)
+            uncached, output, read, write, write_1h = (round(price * factor * 1e6) for price in prices)
+            guess = found is None, found is None and not is_claude
+            return Price(uncached, output, read, write, write_1h, search, *guess, listed.long_from, long)
 
         return scaled(listed.prices, scaled(listed.long) if listed.long else None)
+
+    def _newest(self, family: str) -> _Listed:
+        """The price of a family's newest model, or else of the newest Opus."""
+        versions = {name: _family_and_version(name) for name in self._table.models}
+        kin = [name for name in versions if family and versions[name][0] == family]
+        return self._table.models[max(kin, key=versions.__getitem__)] if kin else self._newest("opus")
+
+    def _regional_factor(self, settings: Provider, sent: str, name: str) -> float:
+        """A cloud charges more for a model that is kept to one geography. Bedrock's id tells, or else the host."""
+        endpoint, host = endpoint_of(settings), parse_url(settings.base_url).origin.host
+        if endpoint not in (BEDROCK, MANTLE, VERTEX):
+            return 1.0
+        if endpoint is VERTEX:
+            place = settings.region if re.fullmatch(VERTEX.host, host) else None
+        else:
+            found = re.search(r"(?:^|/)(?:([a-z-]+)\.)?anthropic\.", sent)
+            place = found and (found[1] or settings.region)
+        if (settings.region or "").startswith("us-gov") or place == "us-gov":
+            return self._table.modifiers["government_cloud"]
+        is_surcharged = place not in (None, "global") and _family_and_version(name)[1] >= _FIRST_WITH_SURCHARGE
+        return self._table.modifiers["regional_cloud"] if is_surcharged else 1.0
 
     def _configured(self, provider: str, names: Sequence[str]) -> _Listed | None:
         for glob in self._patterns:
@@ -138,19 +182,31 @@ class Prices:
 
 
 def plain_name(model: str) -> str:
-    """`us.anthropic.claude-sonnet-4-5-20250929-v1:0` is `claude-sonnet-4-5`."""
+    """`us.anthropic.claude-sonnet-4-5-20250929-v1:0` and `anthropic/claude-4.5-sonnet` are `claude-sonnet-4-5`."""
     found = _WRAPPING.match(model.lower())
     name = found[1] if found else model
-    return name.replace(".", "-").removesuffix("-0").removesuffix("-v2") if name.startswith("claude") else name
+    if not name.startswith("claude"):
+        return name
+    name = name.replace(".", "-").removesuffix("-0").removesuffix("-v2")
+    if (parts := _CLAUDE.fullmatch(name)) is None:
+        return name
+    family, version = parts[1] or parts[4], parts[2] or parts[3]
+    # Anthropic put the version first until Claude 4.
+    return f"claude-{version}-{family}" if _family_and_version(name)[1] < (4,) else f"claude-{family}-{version}"
 
 
-def count(usage: Json, name: str) -> int:
-    """An upstream's count, which may be missing or anything at all."""
-    value = usage.get(name)
-    return value if type(value) is int and 0 < value <= _MOST_TOKENS else 0
+def _family_and_version(name: str) -> tuple[str, tuple[int, ...]]:
+    """Of a Claude model's plain name; nothing for any other."""
+    if (parts := _CLAUDE.match(name)) is None:
+        return next((family for family in ("opus", "sonnet", "haiku") if name.startswith(f"claude-{family}")), ""), ()
+    return parts[1] or parts[4], tuple(map(int, (parts[2] or parts[3]).split("-")))
 
 
-def prompt_tokens(usage: Json) -> int:
-    return sum(
-        count(usage, name) for name in ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+def _hashable(modifiers: Modifiers) -> Modifiers:
+    """The values come from outside, and may be anything."""
+    speed, tier, geography = modifiers
+    return (
+        speed[:20] if type(speed) is str else None,
+        tier[:20] if type(tier) is str else None,
+        geography[:20] if type(geography) is str else None,
     )

@@ -1,66 +1,177 @@
-"""What a turn's usage says about the cache: what it found there, and what it left."""
+"""The one reading of what an upstream said that a request used. Bills, the cache diagnosis and spans all start here."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
 
+from proxy.messages.estimate import estimate_tokens
 from proxy.messages.stream.message import Json, as_list, as_object
-from proxy.messages.stream.usage import Spend
+from proxy.messages.stream.usage import ADVISOR_ITERATION, COUNTS, LegUsage
 
+MOST_TOKENS = 10**9  # in one count; this keeps an upstream's nonsense within the ledger's integers
+# A refusal before any output is free, except in these categories.
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _FEWEST_LOST, _SMALLEST_SHARE = 1024, 0.05
-_MOST_TOKENS = 1 << 40  # an upstream may send any number
 
 
-class Pass(Struct, frozen=True, gc=False):
-    """The input of one pass of the model over a prompt."""
+class Pass(Struct, gc=False):
+    """One run of one model over one prompt. The bill fills in its cost."""
 
-    read: int = 0
-    written: int = 0
-    uncached: int = 0
-    written_1h: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.read + self.written + self.uncached
+    provider: str = ""
+    model: str = ""
+    input: int = 0  # uncached
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0  # of `cache_write`
+    prompt: int = 0  # the size that chooses a price tier
+    role: str = "executor"  # or advisor
+    searches: int = 0
+    is_billed: bool = True
+    is_own: bool = False  # it ran on the caller's own credential
+    cost: int = 0
+    unpriced: int = 0  # a guess, in place of `cost`, for a model with no price
 
     @property
     def may_have_missed(self) -> bool:
-        return self.written + self.uncached > _FEWEST_LOST
+        return self.cache_write + self.input > _FEWEST_LOST
 
     def lost(self, left: int) -> int:
         """How many of the tokens that the predecessor left it paid for again; 0 if too few to be a miss."""
-        lost = min(left, self.total) - self.read
+        lost = min(left, self.prompt) - self.cache_read
         return lost if lost > _FEWEST_LOST and lost > _SMALLEST_SHARE * left else 0
 
 
-def first_and_last_pass(spends: Sequence[Spend]) -> tuple[Pass, Pass]:
-    """Of a turn's legs. A pass that cannot be told is empty, so that neither this turn nor the next is a miss."""
-    passes = [one for spend in spends for one in _passes(spend)]
-    return passes[0], passes[-1]
+UNTOLD = Pass()  # stands for a pass that the usage does not show, so that neither this turn nor the next is a miss
 
 
-def _passes(spend: Spend) -> list[Pass]:
-    usage = spend.usage
-    if iterations := usage.get("iterations"):
-        # After a compaction or a fallback, the API has read another prompt, or read it with another model.
-        own = [entry for entry in map(as_object, as_list(iterations)) if entry.get("type") != "advisor_message"]
-        passes = [_read(entry, usage) if entry.get("type") == "message" else Pass() for entry in own]
-        return passes or [Pass()]
-    final, opening = _read(usage, usage), _read(spend.opening, spend.opening)
-    has_looped = isinstance(usage.get("server_tool_use"), dict)
-    is_sum = 0 < opening.total < final.total and "cache_read_input_tokens" in spend.opening
-    if is_sum and (has_looped or opening.read or opening.written):
-        return [opening]
-    return [Pass() if has_looped else final]
+class Usage(Struct, gc=False):
+    """What one upstream request used."""
+
+    passes: Sequence[Pass]  # to be billed; one may be the sum of a server tool's loop
+    first: Pass  # the executor's first pass, which shows what the cache held
+    last: Pass  # and its last, which shows what the cache holds now
+    is_estimated: bool
+    is_reported: bool  # some usage came, so the upstream has confirmed the model's name
+    is_answered: bool
+    is_advisor: bool
+    modifiers: tuple[object, object, object]  # its speed, service tier and inference geography
+    stated_cost: float | None  # in dollars
+    asked_model: str
+    sent_model: str
+    message_id: str
+    stop_reason: object
+    thinking_tokens: int
 
 
-def _read(entry: Json, usage: Json) -> Pass:
-    written = _count(entry, "cache_creation_input_tokens")
-    split = entry.get("cache_creation") or usage.get("cache_creation")
-    written_1h = written and min(_count(as_object(split), "ephemeral_1h_input_tokens"), written)
-    return Pass(_count(entry, "cache_read_input_tokens"), written, _count(entry, "input_tokens"), written_1h)
+def read_usage(leg: LegUsage) -> Usage:
+    said = leg.usage | leg.billing if leg.billing else leg.usage
+    whole = _read_pass(leg, said, leg.model or leg.target_model)
+    is_estimated = not (leg.is_final and leg.usage)
+    if is_estimated:
+        whole.input = whole.input if whole.prompt else leg.prompt_estimate
+        whole.prompt = whole.prompt or whole.input
+        whole.output = max(whole.output, estimate_tokens(leg.output_characters))
+    if "server_tool_use" in said:
+        whole.searches = _count(as_object(said["server_tool_use"]), "web_search_requests")
+    if "iterations" in said and (listed := as_list(said["iterations"])):
+        passes, first, last = _read_iterations(leg, said, whole, list(map(as_object, listed)))
+    else:
+        whole.is_billed = leg.has_output or _is_billed_without_output(leg.ending)
+        passes, first = [whole], _single_pass(leg, said, whole)
+        last = first = first if leg.usage else UNTOLD
+    details = said.get("output_tokens_details")
+    return Usage(
+        passes,
+        first,
+        last,
+        is_estimated,
+        bool(leg.usage),
+        leg.has_output or leg.is_final,
+        leg.is_advisor,
+        (said.get("speed"), said.get("service_tier"), said.get("inference_geo")),
+        leg.billing.get("cost") if leg.billing else None,
+        leg.target_model,
+        leg.sent_model,
+        leg.message_id,
+        leg.ending.get("stop_reason"),
+        _count(as_object(details), "thinking_tokens") if details else 0,
+    )
 
 
-def _count(entry: Json, name: str) -> int:
-    count = entry.get(name)
-    return count if type(count) is int and 0 < count < _MOST_TOKENS else 0
+def _count(usage: Json, name: str) -> int:
+    """An upstream's count, which may be missing or anything at all."""
+    value = usage.get(name)
+    return value if type(value) is int and 0 < value <= MOST_TOKENS else 0
+
+
+def _hour_writes(usage: Json) -> int:
+    return _count(as_object(usage.get("cache_creation")), "ephemeral_1h_input_tokens")
+
+
+def _read_pass(leg: LegUsage, part: Json, model: str) -> Pass:
+    uncached, output, read, written = [_count(part, name) if name in part else 0 for name in COUNTS]
+    hour = written and min(written, _hour_writes(part))
+    role = "advisor" if leg.is_advisor or part.get("type") == ADVISOR_ITERATION else "executor"
+    prompt = uncached + read + written
+    return Pass(leg.provider, model, uncached, output, read, written, hour, prompt, role, is_own=leg.on_own_credential)
+
+
+def _single_pass(leg: LegUsage, said: Json, whole: Pass) -> Pass:
+    """Without `iterations`, a server tool's loop reports its passes added up, and only `message_start` shows one.
+
+    A sum is no prompt's size, so `whole.prompt` is corrected too.
+    """
+    opening, has_looped = leg.opening, isinstance(said.get("server_tool_use"), dict)
+    if not has_looped and opening.get("input_tokens") == whole.input and not (whole.cache_read or whole.cache_write):
+        return whole
+    first = _read_pass(leg, opening, whole.model)
+    # A gateway may open with a guess that has no cache counts, and close with the real ones.
+    is_guess = not (has_looped or first.cache_read or first.cache_write) and (whole.cache_read or whole.cache_write)
+    if 0 < first.prompt < whole.prompt and "cache_read_input_tokens" in opening and not is_guess:
+        whole.prompt = first.prompt
+        return first
+    if not has_looped or (first.prompt == whole.prompt and "server_tool_use" not in opening):
+        return whole
+    if any(said["server_tool_use"].values()):
+        whole.prompt = 0
+    return UNTOLD
+
+
+def _read_iterations(leg: LegUsage, said: Json, whole: Pass, parts: Sequence[Json]) -> tuple[list[Pass], Pass, Pass]:
+    """Each iteration, with what only the top level reports; and the executor's first and last."""
+    fallbacks, answering, hour_writes = list(leg.fallbacks), whole.model, _hour_writes(said)
+    passes, executors = [], []
+    for number, part in enumerate(parts, 1):
+        one = _read_pass(leg, part, str(part.get("model") or answering))
+        has_output = leg.has_output and (not leg.fallbacks or one.output > 0)
+        if number == len(parts):
+            one.is_billed, one.searches = has_output or _is_billed_without_output(leg.ending), whole.searches
+        elif fallbacks and _declined(part, parts[number]):
+            fallback = fallbacks.pop(0)
+            answering = as_object(fallback.get("to")).get("model") or answering
+            one.model = str(part.get("model") or as_object(fallback.get("from")).get("model") or answering)
+            one.is_billed = has_output or as_object(fallback.get("trigger")).get("category") in _BILLED_REFUSALS
+        elif parts[number].get("type") == "fallback_message" and part.get("type") == "message":
+            one.is_billed = one.output > 0  # it declined, and no block says why
+        if part.get("type") != ADVISOR_ITERATION:
+            if not part.get("cache_creation"):
+                one.cache_write_1h = min(hour_writes, one.cache_write)
+            hour_writes = max(hour_writes - one.cache_write_1h, 0)
+            # After a compaction or a fallback, the API has read another prompt, or read it with another model.
+            executors.append(one if part.get("type") == "message" else UNTOLD)
+        passes.append(one)
+    return (passes, executors[0], executors[-1]) if executors else (passes, UNTOLD, UNTOLD)
+
+
+def _declined(part: Json, following: Json) -> bool:
+    """Whether this pass is the one after which another model took over."""
+    if part.get("type") != "message":
+        return False
+    kind = following.get("type")
+    return kind == "fallback_message" or (kind == "message" and following.get("model") != part.get("model"))
+
+
+def _is_billed_without_output(ending: Json) -> bool:
+    category = as_object(ending.get("stop_details")).get("category")
+    return ending.get("stop_reason") != "refusal" or category in _BILLED_REFUSALS

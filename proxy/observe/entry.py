@@ -4,9 +4,8 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from proxy.money.bills import Bill
-from proxy.money.ledger.rows import LONGEST_MODEL, Charge, clean
-from proxy.money.units import dollars
+from proxy.money.units import LONGEST_MODEL, clean, dollars
+from proxy.money.usage import Pass
 from proxy.observe.record import Attempt, Record, milliseconds
 
 
@@ -45,20 +44,22 @@ class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
     estimated: bool = False
     own_credential: bool = False
     capture: str = ""
+    unpriced_usd: float | None = None
 
 
-def _tokens(charge: Charge) -> Tokens:
-    counts = {"input": charge.input} if charge.input else {}
-    if charge.output:
-        counts["output"] = charge.output
-    if charge.cache_read:
-        counts["cache_read"] = charge.cache_read
-    if charge.cache_write:
-        counts["cache_write"] = charge.cache_write
-    return Tokens(charge.provider, charge.model, charge.role, counts)
+def _tokens(one: Pass) -> Tokens:
+    counts = {"input": one.input} if one.input else {}
+    if one.output:
+        counts["output"] = one.output
+    if one.cache_read:
+        counts["cache_read"] = one.cache_read
+    if one.cache_write:
+        counts["cache_write"] = one.cache_write
+    return Tokens(one.provider, one.model, one.role, counts)
 
 
-def entry_of(record: Record, bill: Bill, capture: str) -> Entry:
+def entry_of(record: Record, capture: str) -> Entry:
+    bill = record.bill
     for attempt in record.attempts:
         attempt.model = clean(attempt.model, LONGEST_MODEL)
     return Entry(
@@ -75,7 +76,7 @@ def entry_of(record: Record, bill: Bill, capture: str) -> Entry:
         record.overhead and milliseconds(record.overhead),
         record.first_byte and milliseconds(record.first_byte),
         milliseconds(record.seconds),
-        list(map(_tokens, bill.charges)),
+        list(map(_tokens, bill.passes)),
         record.error and clean(record.error, 1000),
         record.id,
         clean(record.session),
@@ -85,6 +86,7 @@ def entry_of(record: Record, bill: Bill, capture: str) -> Entry:
         clean(record.user_agent),
         dollars(bill.cost),
         bill.is_estimated,
-        bool(bill.charges) and bill.charges[-1].is_own,
+        bool(bill.passes) and bill.passes[-1].is_own,
         capture,
+        dollars(bill.unpriced) if bill.unpriced else None,
     )

@@ -1,10 +1,10 @@
 """What is kept about one request. Metrics, log lines, spans and ledger rows are all made from it."""
 
-from typing import Any
+from msgspec import Struct, field
 
-from msgspec import Struct
-
-from proxy.messages.stream.usage import Spend
+from proxy.money.bills import Bill
+from proxy.money.cache.fingerprint import Fingerprint
+from proxy.money.usage import Usage
 
 OUTCOMES = ("ok", "upstream-error", "rejected", "overloaded", "unreachable", "timeout", "cut", "cancelled", "fault")
 LANES = ("native", "translated", "other")
@@ -52,6 +52,7 @@ class Record(Struct, gc=False):
     path: str
     started: float  # on the monotonic clock
     time: float
+    method: str = "POST"
     key: str = ""
     team: str = ""
     owner: int = 0  # tells callers apart within this process, also where there are no keys
@@ -60,6 +61,7 @@ class Record(Struct, gc=False):
     address: str = ""
     user_agent: str = ""
     traceparent: str = ""
+    tracestate: str = ""
     model: str = ""
     max_tokens: int | None = None
     streams: bool = False
@@ -76,9 +78,10 @@ class Record(Struct, gc=False):
     seconds: float = 0.0
     reasons: list[str] = []
     attempts: list[Attempt] = []
-    spends: list[Spend] = []  # of every attempt, whatever became of it
+    usages: dict[int, Usage] = {}  # by the attempt's index; one that was turned away has none
+    bill: Bill = field(default_factory=Bill)
     counts: list[tuple[str, tuple[str, ...], int]] = []
-    fingerprint: Any = None  # for the cache diagnosis
+    fingerprint: Fingerprint | None = None  # for the cache diagnosis
 
     def count(self, counter: str, *labels: str, amount: int = 1) -> None:
         self.counts.append((counter, labels, amount))

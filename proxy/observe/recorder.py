@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import importlib.util
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from proxy.config.schema import Config
 from proxy.messages.wire.splice import encode
-from proxy.money.bills import Bill, bill
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.recent_turns import RecentTurns
 from proxy.money.ledger.rows import Row, clean
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import extended
-from proxy.money.prices import Prices, built_in
+from proxy.money.prices import Prices
 from proxy.money.units import dollars, micros
 from proxy.observe.captures import Captures, check_folder
 from proxy.observe.entry import Entry, entry_of
@@ -42,6 +40,8 @@ def check_at_start(config: Config, folder: Path, environ: Mapping[str, str]) -> 
         warnings.append(f"The ledger is out of reach, so its rows will wait: {problem}")
     if _wants_spans(environ) and (problem := _cannot_trace(environ)):
         warnings.append(f"No spans are sent: {problem}")
+    elif _wants_spans(environ) and _protocol(environ) == "http/json":
+        warnings.append("Spans are sent as http/protobuf, since the OpenTelemetry SDK has no http/json.")
     return warnings
 
 
@@ -52,10 +52,13 @@ def _wants_spans(environ: Mapping[str, str]) -> bool:
     return not is_disabled and ("otlp" in exporters if exporters else bool(endpoint))
 
 
+def _protocol(environ: Mapping[str, str]) -> str | None:
+    return environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+
+
 def _cannot_trace(environ: Mapping[str, str]) -> str | None:
     """No reason to refuse to start: the variables may be meant for another program."""
-    protocol = environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    if protocol and not protocol.startswith("http/"):
+    if (protocol := _protocol(environ)) and not protocol.startswith("http/"):
         return "Seamline speaks OTLP over HTTP. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf."
     with contextlib.suppress(ImportError):
         if importlib.util.find_spec("opentelemetry.exporter.otlp.proto.http"):
@@ -64,29 +67,24 @@ def _cannot_trace(environ: Mapping[str, str]) -> str | None:
 
 
 class Recorder:
-    """Works in small batches, off the path of any response. Readers call `flush` first."""
+    """Metrics, log lines and spans go in small batches. A reader of metrics calls `flush` first."""
 
     def __init__(self, metrics: Metrics, log: Log, config: Config, folder: Path, environ: Mapping[str, str]) -> None:
         self.metrics, self.log = metrics, log
         self._environ = environ
         self.ledger = Ledger(Store.at(config.server.ledger, folder), self, config.server.ledger_days)
-        self.ledger.hooks.append(RecentTurns())
         self._is_shared = config.server.workers > 1 or self.ledger.store.is_postgres
         # A scrape can flush only its own worker's batch, so with several the batches are shorter.
         self._batch_seconds = 0.02 if config.server.workers > 1 else 0.4
         self._captures = Captures(config, log)
         self._spans: Spans | None = None
-        self._waiting: list[Record] = []
-        self._refusals: dict[str, tuple[dict[str, str], str]] = {}  # the upstream's error and the capture, by id
+        self._waiting: list[tuple[Record, Entry, bytes]] = []
         self._unpriced: set[str] = set()
-        self.use(config)
 
-    def use(self, config: Config) -> None:
-        self.flush()
+    def use(self, config: Config, prices: Prices) -> None:
         self._config = self._captures.config = config
-        self.prices = Prices(config)
+        self._prices = prices
         self.ledger.days = config.server.ledger_days
-        self._budgeted = {name for name, key in config.keys.items() if key.has_budget}
 
     @contextlib.asynccontextmanager
     async def running(
@@ -115,59 +113,52 @@ class Recorder:
             self.log.event("warning", "No spans are sent: an OTEL_ variable is wrong", problem=str(error)[:200])
             return None
 
-    def bill(self, record: Record) -> Bill:
-        return bill(self.prices, record.spends)
-
-    def finish(self, record: Record) -> None:
+    def finish(self, record: Record, *, has_budget: bool) -> None:
+        """The row enters the ledger's queue now, so that no dollar waits in the batch."""
         record.seconds = time.monotonic() - record.started
-        if record.upstream_error:
-            body = None if record.status in _BUSY else record.refused_body
-            capture = self._captures.add(record.id, body) if body and _was_invalid(record) else None
-            self._refusals[record.id] = upstream_error(record.upstream_error, body), capture or ""
-        record.upstream_error, record.refused_body = b"", None
+        try:
+            error, capture = self._refusal(record) if record.upstream_error else (None, "")
+            entry = entry_of(record, capture)
+            line = encode(entry)
+            # The log gets none of the upstream's words, in case a quote of the prompt is left in them.
+            row = self._row(record, entry, extended(line, {"upstreamError": error}) if error else line)
+        except Exception as fault:
+            self.fault("other", fault)
+            self.dropped(1)
+            return
+        row.can_wait = self._is_shared and not has_budget
+        self.ledger.add(row)
         if not self._waiting:
             asyncio.get_running_loop().call_later(self._batch_seconds, self.flush)
-        self._waiting.append(record)
+        self._waiting.append((record, entry, line))
         if len(self._waiting) == _LARGEST_BATCH:
             asyncio.get_running_loop().call_soon(self.flush)
 
     def flush(self) -> None:
-        records, self._waiting = self._waiting, []
-        if not records:
+        if not self._waiting:
             return
-        billed, entries, lines, rows = [], [], [], []
-        for record in records:
-            try:
-                error, capture = self._refusals.pop(record.id, (None, ""))
-                total = bill(self.prices, record.spends)
-                entry = entry_of(record, total, capture)
-                line = encode(entry)
-                # The log gets none of the upstream's words, in case a quote of the prompt is left in them.
-                rows.append(
-                    self._row(record, total, entry, extended(line, {"upstreamError": error}) if error else line)
-                )
-            except Exception as fault:  # one request's oddity must not cost the others their rows
-                self.fault("other", fault)
-                self.dropped(1)
-                continue
-            billed.append((record, total))
-            entries.append(entry)
-            lines.append(line)
-        self.ledger.add(rows)
-        self.metrics.observe([(record, entry.usage) for (record, _), entry in zip(billed, entries, strict=True)])
-        self._count_costs(billed)
-        self.log.requests(entries, lines)
+        (records, entries, lines), self._waiting = zip(*self._waiting, strict=True), []
+        self.metrics.observe([(record, entry.usage) for record, entry in zip(records, entries, strict=True)])
+        self._count_costs(records)
+        self.log.requests(entries, list(lines))
         if self._spans is not None:
-            self._spans.add(billed, self._config, self.prices)
+            self._spans.add(records, self._config)
 
-    def _row(self, record: Record, total: Bill, entry: Entry, line: bytes) -> Row:
-        for charge in reversed(total.charges):
-            if charge.role == "executor":
-                provider, model, is_own = charge.provider, charge.model, charge.is_own
+    def _refusal(self, record: Record) -> tuple[dict[str, str], str]:
+        """The upstream's error as the row keeps it, and the path of the request's capture."""
+        envelope, body = record.upstream_error, None if record.status in _BUSY else record.refused_body
+        record.upstream_error, record.refused_body = b"", None
+        capture = self._captures.add(record.id, body) if body and _was_invalid(record) else None
+        return upstream_error(envelope, body), capture or ""
+
+    def _row(self, record: Record, entry: Entry, line: bytes) -> Row:
+        for one in reversed(record.bill.passes):
+            if one.role == "executor":
+                provider, model, is_own = one.provider, one.model, one.is_own
                 break
         else:
             asked = record.attempts[-1].model if record.attempts else record.model
-            provider, model, is_own = record.provider, asked and self.prices.known_name(asked), False
+            provider, model, is_own = record.provider, asked and self._prices.known_name(asked), False
         return Row(
             micros(record.time),
             record.id,
@@ -180,26 +171,23 @@ class Recorder:
             provider,
             model,
             is_own,
-            total.charges,
+            record.bill,
             [clean(attempt.request_id) for attempt in record.attempts if attempt.request_id],
             record.counts,
             line,
             record.fingerprint,
-            record.spends,
             record.first_byte,
-            self.prices,
-            can_wait=self._is_shared and record.key not in self._budgeted,
         )
 
-    def _count_costs(self, billed: Sequence[tuple[Record, Bill]]) -> None:
-        costs: Counter[tuple[str, str, str]] = Counter()
-        for record, total in billed:
-            for charge in total.charges:
-                costs[record.key, charge.provider, charge.model] += charge.cost
-            for model in total.unpriced:
+    def _count_costs(self, records: Sequence[Record]) -> None:
+        costs: dict[tuple[str, str, str], int] = defaultdict(int)
+        for record in records:
+            for one in record.bill.passes:
+                costs[record.key, one.provider, one.model] += one.cost
+            for model in record.bill.guessed:
                 if model not in self._unpriced and len(self._unpriced) < _MOST_UNPRICED:
                     self._unpriced.add(model)
-                    problem = f"A model has no price, and is priced as {built_in().unknown}. Add it under [prices]"
+                    problem = "A model has no price, so its cost is a guess. Add it under [prices]"
                     self.log.event("warning", problem, model=model)
         for (key, provider, model), cost in costs.items():
             self.metrics.count("cost_usd", (key or OTHER, provider, self.metrics.model_label(model)), dollars(cost))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPMethod
 from typing import Any
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -13,18 +14,16 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy import __version__
-from proxy.config.schema import Config
+from proxy.config import clouds
+from proxy.config.schema import Config, Provider
 from proxy.config.urls import parse_url
-from proxy.messages.stream.message import as_object
-from proxy.money.bills import Bill, bill
-from proxy.money.ledger.rows import LONGEST_MODEL, clean
-from proxy.money.prices import Prices, count
-from proxy.money.units import dollars
+from proxy.money.units import LONGEST_MODEL, clean, dollars
+from proxy.money.usage import Usage
 from proxy.observe.record import Attempt, Record
 
 _MOST_WAITING_BATCHES = 64
 _ROUNDING = 2e-5  # of an attempt's start and length, in seconds
-_VENDORS = {"anthropic": "anthropic", "bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai"}
+_VENDORS = {clouds.BEDROCK: "aws.bedrock", clouds.MANTLE: "aws.bedrock", clouds.VERTEX: "gcp.vertex_ai"}
 Attributes = dict[str, Any]
 
 
@@ -42,9 +41,9 @@ class Spans:
         self._thread = ThreadPoolExecutor(1, "spans")
         self._waiting: set[asyncio.Future[None]] = set()
 
-    def add(self, billed: Sequence[tuple[Record, Bill]], config: Config, prices: Prices) -> None:
+    def add(self, records: Sequence[Record], config: Config) -> None:
         if len(self._waiting) < _MOST_WAITING_BATCHES:
-            made = asyncio.get_running_loop().run_in_executor(self._thread, self._make, billed, config, prices)
+            made = asyncio.get_running_loop().run_in_executor(self._thread, self._make, records, config)
             self._waiting.add(made)
             made.add_done_callback(self._waiting.discard)
 
@@ -52,16 +51,17 @@ class Spans:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._provider.shutdown)
         self._thread.shutdown()
 
-    def _make(self, billed: Sequence[tuple[Record, Bill]], config: Config, prices: Prices) -> None:
-        for record, total in billed:
-            caller = TraceContextTextMapPropagator().extract({"traceparent": record.traceparent[:200]})
+    def _make(self, records: Sequence[Record], config: Config) -> None:
+        for record in records:
+            headers = {"traceparent": record.traceparent[:200], "tracestate": record.tracestate[:1024]}
+            caller = TraceContextTextMapPropagator().extract(headers)
             start = int(record.time * 1e9)
             name = record.path if record.path in ("/v1/messages", "/v1/messages/count_tokens") else "other"
             request = self._tracer.start_span(name, caller, SpanKind.SERVER, start_time=start)
             if request.is_recording():
-                _describe(request, _of_request(record, total))
+                _describe(request, _of_request(record, config))
                 for number, attempt in enumerate(record.attempts):
-                    attributes = _of_attempt(record, attempt, config) | _of_answer(record, number, prices)
+                    attributes = _of_attempt(record, attempt, config) | _of_answer(record.usages.get(number))
                     began = start + int(attempt.at_ms * 1e6)
                     name = f"{attributes['gen_ai.operation.name']} {attributes['gen_ai.request.model']}"
                     child = self._tracer.start_span(
@@ -78,9 +78,11 @@ def _describe(span: Any, attributes: Attributes) -> None:
         span.set_status(StatusCode.ERROR)
 
 
-def _of_request(record: Record, total: Bill) -> Attributes:
+def _of_request(record: Record, config: Config) -> Attributes:
     """Tokens are on the attempts alone, so that a sum over a trace counts them once."""
     return {
+        "http.request.method": record.method if record.method in HTTPMethod.__members__ else "_OTHER",
+        "url.scheme": "https" if config.server.tls_cert else "http",
         "url.path": clean(record.path),
         "http.response.status_code": record.status or None,
         "client.address": clean(record.address),
@@ -94,7 +96,7 @@ def _of_request(record: Record, total: Bill) -> Attributes:
         "seamline.team": record.team,
         "seamline.outcome": record.outcome,
         "seamline.reasons": tuple(dict.fromkeys(record.reasons)),
-        "seamline.cost_usd": dollars(total.cost),
+        "seamline.cost_usd": dollars(record.bill.cost),
     }
 
 
@@ -103,7 +105,7 @@ def _of_attempt(record: Record, attempt: Attempt, config: Config) -> Attributes:
     origin = parse_url(provider.base_url).origin if provider and provider.base_url else None
     return {
         "gen_ai.operation.name": "count_tokens" if record.path.endswith("/count_tokens") else "chat",
-        "gen_ai.provider.name": provider and _VENDORS.get(provider.format, "openai"),
+        "gen_ai.provider.name": provider and _vendor(provider),
         "gen_ai.request.model": clean(attempt.model, LONGEST_MODEL),
         "gen_ai.request.max_tokens": record.max_tokens if 0 <= (record.max_tokens or 0) < 2**63 else None,
         "gen_ai.request.stream": record.streams,
@@ -119,6 +121,11 @@ def _of_attempt(record: Record, attempt: Attempt, config: Config) -> Attributes:
     }
 
 
+def _vendor(provider: Provider) -> str:
+    endpoint = clouds.endpoint_of(provider)
+    return (endpoint and _VENDORS.get(endpoint)) or ("anthropic" if provider.format == "anthropic" else "openai")
+
+
 def _first_chunk(record: Record, attempt: Attempt) -> float | None:
     """Known for the attempt that began the client's stream."""
     if not record.streams or record.first_byte is None or attempt.status != 200:
@@ -127,23 +134,17 @@ def _first_chunk(record: Record, attempt: Attempt) -> float | None:
     return seconds if 0 <= seconds <= attempt.ms / 1000 + _ROUNDING else None
 
 
-def _of_answer(record: Record, number: int, prices: Prices) -> Attributes:
-    spends = [spend for spend in record.spends if spend.attempt == number]
-    if not spends:
+def _of_answer(usage: Usage | None) -> Attributes:
+    if usage is None:
         return {}
-    charges = bill(prices, spends).charges
-    last = spends[-1]
-    reason = last.ending.get("stop_reason")
+    passes = usage.passes
     return {
-        "gen_ai.response.id": clean(last.message_id),
-        "gen_ai.response.model": clean(last.model, LONGEST_MODEL),
-        "gen_ai.response.finish_reasons": (clean(str(reason)),) if reason else None,
-        "gen_ai.usage.input_tokens": sum(c.input + c.cache_read + c.cache_write for c in charges),
-        "gen_ai.usage.output_tokens": sum(c.output for c in charges),
-        "gen_ai.usage.reasoning.output_tokens": count(
-            as_object(last.usage.get("output_tokens_details")), "thinking_tokens"
-        )
-        or None,
-        "gen_ai.usage.cache_read.input_tokens": sum(c.cache_read for c in charges),
-        "gen_ai.usage.cache_write.input_tokens": sum(c.cache_write for c in charges),
+        "gen_ai.response.id": clean(usage.message_id),
+        "gen_ai.response.model": passes[-1].model,
+        "gen_ai.response.finish_reasons": (clean(str(usage.stop_reason)),) if usage.stop_reason else None,
+        "gen_ai.usage.input_tokens": sum(one.input + one.cache_read + one.cache_write for one in passes),
+        "gen_ai.usage.output_tokens": sum(one.output for one in passes),
+        "gen_ai.usage.reasoning.output_tokens": usage.thinking_tokens or None,
+        "gen_ai.usage.cache_read.input_tokens": sum(one.cache_read for one in passes),
+        "gen_ai.usage.cache_write.input_tokens": sum(one.cache_write for one in passes),
     }

@@ -3,11 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Protocol
 
 from aiohttp import web
 
-from proxy.messages.errors import ApiError
+from proxy.messages.errors import ApiError, Limited
 from proxy.messages.wire.headers import Caller
 from proxy.money.units import new_id
 from proxy.net.downstream import ClientConnection
@@ -17,7 +16,7 @@ from proxy.routing.providers.base import Provider
 from proxy.routing.table import UNLIMITED
 from proxy.serve.admit.capacity import Lease
 from proxy.serve.admit.keys import CREDENTIAL_REPLACED, Identity, check_key, identify
-from proxy.serve.admit.limits import Ticket
+from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.runtime import TICK_SECONDS, Runtime
 
@@ -27,48 +26,41 @@ Handler = Callable[["Exchange"], Awaitable[None]]
 """Answers through `client`, or raises `ApiError`."""
 
 
-class Timed(Protocol):
-    def tick(self, now: float) -> None: ...
+class Exchange(Context):
+    """A client's request: a context, with the connection, the body and the reply."""
 
-
-class Exchange:
     __slots__ = (
-        "_answer_room", "_interruption", "_is_known", "_stream", "_task", "body_room", "caller", "client",
-        "connection", "identity", "outline_key", "record", "reply", "request", "runtime", "scope", "table",
-        "ticket", "timed",
+        "_interruption", "_stream", "_task", "body_room", "client", "connection", "identity", "outline_key", "reply",
+        "request", "runtime",
     )  # fmt: skip
 
     def __init__(self, runtime: Runtime, request: web.BaseRequest, path: str) -> None:
         table, connection = runtime.table, ClientConnection.of(request)
-        self.runtime, self.table, self.request, self.connection = runtime, table, request, connection
-        who = connection.remembered
+        self.runtime, self.request, self.connection = runtime, request, connection
+        who: Identity | None = connection.remembered
         if who is None or who.table is not table or not who.caller.stands_for(request.raw_headers):
-            outline = who and who.small_outline
-            who = connection.remembered = identify(table, Caller(request.raw_headers))
-            who.small_outline = outline
-        self.identity: Identity = who
-        self.caller, self.scope, self._is_known = who.caller, who.scope or UNLIMITED, who.scope is not None
-        now = runtime.clock()
-        self.record = Record(
+            who = self._identify()
+        self.identity, now = who, runtime.clock()
+        record = Record(
             new_id(now),
             path,
             time.monotonic(),
             now,
+            method=request.method,
             owner=who.owner,
             session=who.session,
             agent=who.agent,
             address=connection.address,
             user_agent=who.user_agent,
             traceparent=who.traceparent,
+            tracestate=who.tracestate,
         )
+        Context.__init__(self, runtime, who.caller, who.scope or UNLIMITED, record)
         self.reply = Reply(request, connection, may_keep=not runtime.is_leaving)
-        self.client = ClientStream(self.reply, table.largest_answer, self.record.id)
+        self.client = ClientStream(self.reply, table.largest_answer, record.id)
         self.outline_key: Hashable = None  # under which the body's outline is cached
-        self.ticket: Ticket | None = None
-        self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
         self.body_room = Lease(runtime.in_flight, who.owner)
         self._stream = Lease(runtime.streams, who.owner)
-        self._answer_room: Lease | None = None
         self._interruption: ApiError | None = None
 
     async def run(self, serve: Handler, *, is_traffic: bool = True) -> None:
@@ -80,7 +72,7 @@ class Exchange:
             await self._answer(serve, is_traffic)
             if self.connection.is_behind:
                 self.body_room.force(0)
-                self.hold_answer(0)
+                self.hold_answer(self.client.unsent)
                 await self.connection.catch_up()
         except asyncio.CancelledError:
             if not self._is_own_interruption():
@@ -95,11 +87,20 @@ class Exchange:
             return provider.uses_caller_credential
         return provider.is_default and self.scope.key.own_credential and provider.takes_own_credentials
 
-    def hold_answer(self, size: int) -> bool:
-        """Count what is held of the answer, and what the client has yet to take. False if there is no room for it."""
-        room = self._answer_room = self._answer_room or Lease(self.runtime.in_flight, self.record.owner)
-        room.force(size + self.connection.transport.get_write_buffer_size())
-        return not room.is_crowding
+    async def admit_again(self) -> None:
+        """An upload can take minutes, in which its key may have been revoked, narrowed or have expired."""
+        await self.runtime.catch_up()
+        if self.table is not self.runtime.table:
+            who = self.identity = self._identify()
+            self.table, self.caller, self.scope = who.table, who.caller, who.scope or UNLIMITED
+        if self.table.needs_key:
+            check_key(self.identity.scope, self.caller)
+
+    def _identify(self) -> Identity:
+        earlier: Identity | None = self.connection.remembered
+        who = self.connection.remembered = identify(self.runtime.table, Caller(self.request.raw_headers))
+        who.small_outline = earlier.small_outline if earlier else None
+        return who
 
     def interrupt(self, error: ApiError) -> None:
         if self._task is not None and self._interruption is None:
@@ -118,6 +119,8 @@ class Exchange:
         try:
             if is_traffic:
                 self._admit()
+                if self.ticket is not None and self.ticket.is_rated:
+                    await self.ticket.enter()
             await serve(self)
         except ApiError as refusal:
             self._refuse(refusal)
@@ -136,7 +139,7 @@ class Exchange:
         scope = self.scope
         if self.table.needs_key:
             record.key, record.team = scope.name, scope.key.team or ""
-            check_key(scope if self._is_known else None, caller)
+            check_key(self.identity.scope, caller)
             if caller.credentials and not scope.key.own_credential:
                 record.reasons.append(CREDENTIAL_REPLACED)
         if runtime.is_draining:
@@ -144,7 +147,7 @@ class Exchange:
         if not self._stream.resize(1):
             raise ApiError(529, "Seamline has too many requests open. Try again shortly.")
         if scope is not UNLIMITED:
-            self.ticket = runtime.limits.admit(scope.name)
+            self.ticket = runtime.limits.admit(scope)
 
     def _is_own_interruption(self) -> bool:
         """If not, the client has left."""
@@ -152,6 +155,8 @@ class Exchange:
         return error is not None and self._task is not None and not self._task.uncancel()
 
     def _refuse(self, error: ApiError) -> None:
+        if isinstance(error, Limited):
+            self.record.count("limited", self.scope.name, error.limit)
         if self.client.state is not State.ENDED:
             self.reply.keep_alive &= self.request.content.is_eof() and not self.runtime.is_leaving
             self.client.refuse(error)
@@ -166,6 +171,4 @@ class Exchange:
                 lease.force(0)
         if is_traffic:
             self.record.status = self.reply.status
-            if self.ticket is not None:
-                self.ticket.settle(self.record)
-            self.runtime.recorder.finish(self.record)
+            self.runtime.settle(self)

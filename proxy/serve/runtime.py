@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from proxy.config.schema import MB, Config
 from proxy.messages.errors import ApiError
 from proxy.messages.outline.cache import OutlineCache
-from proxy.money.prices import built_in
+from proxy.money.prices import Prices, built_in
 from proxy.net.dial import Dialer
 from proxy.net.pool import Pool
 from proxy.observe import stderr
@@ -22,6 +23,7 @@ from proxy.routing.table import RoutingTable
 from proxy.serve.admit.capacity import Capacity
 from proxy.serve.admit.limits import Limits
 from proxy.serve.admit.rates import Tally
+from proxy.serve.context import Context
 
 TICK_SECONDS = 0.5
 _LONG_JOBS = 4  # at once; they share one core, so more would only slow the loop
@@ -40,13 +42,14 @@ class Runtime:
         self.log = Log(config.server.log_format)
         self.metrics = Metrics(folder if config.server.workers > 1 else None, worker)
         self.recorder = Recorder(self.metrics, self.log, config, folder, environ)
-        self.limits = Limits(tally, worker, self.recorder, self.metrics)
+        self.limits = Limits(tally, worker, self.recorder.ledger, self.metrics)
         self.pool = Pool(Dialer(environ))
         self.memory = Memory()
         self.outlines = OutlineCache(0)
         self.in_flight, self.kept, self.streams = Capacity(), Capacity(), Capacity()
         self.open: set[OpenRequest] = set()
         self.clock: Callable[[], float] = time.time  # what requests are dated by
+        self.catch_up: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)  # with another worker's config
         self.is_draining = False  # new requests are turned away
         self.is_leaving = False  # connections are not kept
         self._threads = ThreadPoolExecutor(_LONG_JOBS, "seamline-long")
@@ -59,9 +62,16 @@ class Runtime:
         self.kept.limit = config.server.kept_bodies_mb * MB
         self.streams.limit = config.server.max_streams
         self.outlines.capacity = config.server.outline_cache_mb * MB
-        self.recorder.use(config)
+        self.prices = Prices(config)
+        self.recorder.use(config, self.prices)
         self.limits.configure(config)
         self.metrics.use(config, built_in().models)
+
+    def settle(self, context: Context) -> None:
+        """Settle a request's reservation and queue its row, in one step."""
+        if (ticket := context.ticket) is not None:
+            ticket.settle(context.record.bill)
+        self.recorder.finish(context.record, has_budget=ticket is not None and ticket.has_budget)
 
     async def off_loop(self, owner: int, job: Callable[[], _Result]) -> _Result:
         """For work of more than a few milliseconds. Each caller's jobs queue behind its own, and no one else's."""

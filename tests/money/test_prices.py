@@ -4,9 +4,11 @@ import pytest
 
 from proxy.config.load import Source
 from proxy.config.problems import ConfigError
-from proxy.messages.stream.usage import Spend
-from proxy.money.bills import bill
+from proxy.messages.estimate import Demand
+from proxy.messages.stream.usage import LegUsage
 from proxy.money.prices import Prices, built_in, plain_name
+from proxy.money.usage import Pass
+from tests.support.ledgers import bill
 
 SONNET, OPUS, HAIKU = "claude-sonnet-4-6", "claude-opus-4-8", "claude-haiku-5-5"
 
@@ -22,7 +24,7 @@ def used(uncached=0, output=0, read=0, written=0, hour=None, **more):
 
 
 def billed(model, usage, config="", provider="first", **facts):
-    return bill(prices(config), [Spend(provider, model, usage, **{"is_final": True, "has_output": True} | facts)])
+    return bill(prices(config), [LegUsage(provider, model, usage, **{"is_final": True, "has_output": True} | facts)])
 
 
 def millionths(*arguments, **facts):
@@ -33,7 +35,7 @@ def test_an_advisor_is_billed_beside_the_executor():
     passes = [used(1128, 135, type="message"), used(2543, 18, type="advisor_message", model=OPUS), used(1283, 10)]
     total = billed("claude-sonnet-5", used(2411, 145, iterations=passes))
     assert total.cost == 19_437_000 and not total.is_estimated
-    assert [(charge.model, charge.role) for charge in total.charges][1] == (OPUS, "advisor")
+    assert [(charge.model, charge.role) for charge in total.passes][1] == (OPUS, "advisor")
 
 
 def test_a_compaction_is_billed_though_the_top_level_leaves_it_out():
@@ -77,6 +79,9 @@ def test_a_long_prompt_moves_the_whole_pass_but_a_sum_of_passes_does_not():
         ("anthropic.claude-opus-4-6-v1", "claude-opus-4-6"),
         ("arn:aws:bedrock:us-east-1:1:inference-profile/global.anthropic.claude-sonnet-4-6", SONNET),
         ("claude-3-5-sonnet-v2@20241022", "claude-3-5-sonnet"),
+        ("anthropic/claude-4.5-haiku-20251001", "claude-haiku-4-5"),
+        ("anthropic/claude-haiku-3.5", "claude-3-5-haiku"),
+        ("gpt-5.6", "gpt-5.6"),
         ("claude-opus-4-0", "claude-opus-4"),
         ("anthropic/claude-sonnet-4.6", SONNET),
         ("claude-opus-4-8[1m]", OPUS),
@@ -88,9 +93,79 @@ def test_dated_and_cloud_ids_find_their_model(name, plain):
     assert plain_name(name) == plain and not prices().of("first", name).is_guess
 
 
-def test_an_unknown_model_is_priced_as_the_current_opus():
-    total = billed("claude-sonnet-4-61", used(1000, 1000))
-    assert (total.cost, total.is_estimated, total.unpriced) == (24_000_000, True, ("claude-sonnet-4-61",))
+@pytest.mark.parametrize(
+    ("model", "cost"), [("claude-haiku-6", 600), ("claude-sonnet-4-61", 12_000), ("claude-x", 24_000)]
+)
+def test_a_new_claude_model_is_estimated_at_its_familys_newest_price(model, cost):
+    total = billed(model, used(1000, 1000))
+    assert (total.cost, total.unpriced, total.is_estimated, total.guessed) == (cost * 1000, 0, True, (model,))
+
+
+def test_any_other_model_with_no_price_counts_only_against_budgets():
+    total = billed("llama", used(1000, 1000))
+    assert (total.cost, total.unpriced, total.budgeted, total.is_estimated) == (0, 24_000_000, 24_000_000, True)
+    assert total.price.lost(1000, total.first) == 0
+
+
+def test_a_hosts_stated_cost_stands_in_for_a_missing_price_only():
+    total = billed("llama", used(1000, 1000), billing={"cost": 0.002})
+    assert (total.cost, total.unpriced, total.is_estimated) == (2_000_000, 0, False)
+    assert millionths(SONNET, used(1000), billing={"cost": 0.002}) == 3000
+
+
+@pytest.mark.parametrize(
+    ("model", "tier", "cost"),
+    [
+        ("gpt-5", "priority", 2500),
+        ("gpt-5", "flex", 625),
+        ("gpt-5", "default", 1250),
+        ("gpt-5.5", "priority", 12_500),
+        ("gpt-6.2-sol", "ultrafast", 6000),
+        (SONNET, "priority", 3000),
+    ],
+)
+def test_openais_reported_tier_is_priced(model, tier, cost):
+    assert millionths(model, used(1000), billing={"service_tier": tier}) == cost
+
+
+BEDROCK, VERTEX = 'format = "bedrock"\nregion = ', 'format = "vertex"\nproject = "demo"\nregion = '
+
+
+@pytest.mark.parametrize(
+    ("settings", "sent", "cost"),
+    [
+        (BEDROCK + '"us-east-1"', f"us.anthropic.{SONNET}", 3300),
+        (BEDROCK + '"us-east-1"', f"arn:aws:bedrock:us-east-1:1:inference-profile/us.anthropic.{SONNET}", 3300),
+        (BEDROCK + '"us-east-1"', f"global.anthropic.{SONNET}", 3000),
+        (BEDROCK + '"us-east-1"', "us.anthropic.claude-sonnet-4-20250514-v1:0", 3000),
+        (BEDROCK + '"us-gov-west-1"', f"us-gov.anthropic.{SONNET}", 3600),
+        (BEDROCK + '"us-east-1"\nprice_factor = 1', f"us.anthropic.{SONNET}", 3000),
+        (BEDROCK + '"us-east-1"\n[prices."*"]\ninput = 2\noutput = 2', f"us.anthropic.{SONNET}", 2000),
+        ('base_url = "https://bedrock-mantle.us-east-1.api.aws/anthropic"', f"anthropic.{SONNET}", 3300),
+        (VERTEX + '"eu"', SONNET, 3300),
+        (VERTEX + '"global"', SONNET, 3000),
+    ],
+)
+def test_a_clouds_regional_surcharge_follows_from_what_was_sent(settings, sent, cost):
+    assert millionths(plain_name(sent), used(1000), f"[providers.first]\n{settings}", sent_model=sent) == cost
+
+
+@pytest.mark.parametrize(("more", "cost"), [("", 3000), ("first_party = true", 0)])
+def test_a_gateways_own_name_for_a_model_has_the_price_of_the_one_asked_for(more, cost):
+    config = f'[providers.first]\nbase_url = "http://127.0.0.1:1"\n{more}'
+    assert millionths("our-deployment", used(1000), config, target_model=SONNET) == cost
+
+
+def test_sonnet_4_5_has_a_long_tier():
+    assert [millionths("claude-sonnet-4-5", used(1, 2, read)) for read in (199_999, 200_000)] == [60_032.7, 120_051]
+
+
+@pytest.mark.parametrize(("closing", "cost"), [(used(0, 10), 3450), (used(0, 10, read=2000), 750)])
+def test_closing_zeros_erase_the_input_only_beside_other_input(closing, cost):
+    opening = used(1000, 1, read=1000)
+    leg = LegUsage("first", SONNET, dict(opening), opening=opening, is_final=True)
+    leg.note_closing(closing)
+    assert bill(prices(), [leg]).cost == cost * 1000
 
 
 def test_the_most_specific_override_wins_and_the_rest_follows_from_input():
@@ -112,10 +187,10 @@ def test_a_wrong_price_names_its_key(lines):
 
 
 def test_an_unfinished_answer_is_estimated():
-    cut = billed(SONNET, used(1000, 1), is_final=False, output_characters=2000, request_bytes=90_000)
+    cut = billed(SONNET, used(1000, 1), is_final=False, output_characters=2000, prompt_estimate=22_500)
     assert (cut.cost, cut.is_estimated) == ((3000 + 500 * 15) * 1000, True)
-    silent = billed("invented", {}, is_final=False, request_bytes=4000)
-    assert (silent.cost, silent.charges[0].model, silent.unpriced) == (4_000_000, "other", ())
+    silent = billed("invented", {}, is_final=False, prompt_estimate=1000)
+    assert (silent.cost, silent.unpriced, silent.passes[0].model, silent.guessed) == (0, 4_000_000, "other", ())
 
 
 @pytest.mark.parametrize(
@@ -145,8 +220,11 @@ def test_nonsense_in_a_usage_costs_nothing():
 
 
 def test_reservations_and_losses():
-    assert prices().ceiling("first", SONNET, 4000, 100) == (3000 + 1500) * 1000
-    assert prices().of("first", SONNET).lost(1000, 500, 200) == (300 * 3 + 500 * 3.75 + 200 * 6 - 300) * 1000
+    price = prices().of("first", SONNET)
+    assert price.ceiling(Demand(1000, 100)) == (3000 + 1500) * 1000
+    assert price.ceiling(Demand(1000, 100, is_marked=True)) == (6000 + 1500) * 1000
+    assert price.ceiling(Demand(0)) == price.ceiling(Demand(0, 128_000))
+    assert price.lost(1000, Pass(cache_write=700, cache_write_1h=200)) == (300 * 3 + 500 * 3.75 + 200 * 6 - 300) * 1000
 
 
 def test_the_table_agrees_with_genai_prices():
@@ -168,7 +246,9 @@ def test_the_table_agrees_with_genai_prices():
             except LookupError:
                 unknown.add(model)
                 continue
-            cost = bill(ours, [Spend("first", model, used(uncached, output, read, written, hour), is_final=True)]).cost
+            cost = bill(
+                ours, [LegUsage("first", model, used(uncached, output, read, written, hour), is_final=True)]
+            ).cost
             if model.endswith("-5-6"):  # newer than its data
                 continue
             assert cost == pytest.approx(float(theirs.total_price) * 1e9, abs=1), model
@@ -181,7 +261,7 @@ def test_the_table_agrees_with_genai_prices():
         ("local", "qwen", "/models/qwen3.gguf", "qwen"),
         ("local", "qwen", "gpt-5-2025-08-07", "gpt-5-2025-08-07"),
         ("local", "unlisted", "unlisted-1", "unlisted-1"),
-        ("anthropic", SONNET, "claude-new", "claude-new"),
+        ("anthropic", SONNET, "claude-opus-9", "claude-opus-9"),
         ("anthropic", SONNET, "", SONNET),
     ],
 )
@@ -192,4 +272,4 @@ def test_a_servers_own_name_for_a_model_does_not_lose_its_price(provider, asked,
         [prices."local/qwen"]
         input = 0
         output = 0"""
-    assert prices(config).answering(Spend(provider, answered, {}, target_model=asked)) == priced
+    assert billed(answered, used(1), config, provider, target_model=asked).passes[0].model == priced

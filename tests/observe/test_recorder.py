@@ -32,7 +32,7 @@ async def test_a_request_becomes_a_row_a_total_and_a_metric(serve, upstream, loc
     assert not {"estimated", "upstreamError", "ownCredential"} & set(row)
     sheet = await proxy.admin("GET", "usage?by=team,provider,model&format=csv")
     assert sheet.headers["content-type"].startswith("text/csv")
-    assert sheet.body.decode().splitlines()[1] == f"payments,second,{SONNET},1,0,0,1000,100,0,0,0.003,0"
+    assert sheet.body.decode().splitlines()[1] == f"payments,second,{SONNET},1,0,0,1000,100,0,0,0.003,0,0"
     assert (await proxy.admin("GET", "sessions")).json["sessions"][0]["costUsd"] == 0.003
     assert (await proxy.admin("GET", "events")).json["failovers"] == [
         {"provider": "first", "cause": "overloaded", "count": 1}
@@ -73,7 +73,7 @@ async def test_text_from_clients_is_capped_and_cleaned(serve, upstream, location
 
 
 async def test_a_model_with_no_price_is_logged_once(spawn, upstream):
-    proxy = await spawn("--upstream", upstream.url)
+    proxy = await spawn("--upstream", upstream.url, "--first-party")
     upstream.will(*[sse([event.replace(SONNET.encode(), b"novel-1") for event in stream("OK")])] * 3)
     for _ in range(3):
         await proxy.post(HELLO)

@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pytest
 
-from proxy.money.ledger.rows import Charge, Row
+from proxy.money.bills import Bill
+from proxy.money.ledger.rows import Row
 from proxy.money.ledger.store import Store
 from proxy.money.units import micros, new_id
+from proxy.money.usage import Pass, read_usage
 from tests.support.blocks import ask, human
 from tests.support.proxies import program
 
@@ -124,10 +126,22 @@ class Witness:
         self.faults.append(error)
 
 
-def row(when=None, *, cost=1_000_000, model="claude-sonnet-4-6", **fields):
+def row(when=None, *, cost=1_000_000, unpriced=0, model="claude-sonnet-4-6", **fields):
     """A request of 10 tokens in and 20 out. `when` is a time in UTC, such as `2026-03-01 12:00`."""
     seconds = datetime.fromisoformat(f"{when}Z").timestamp() if when else time.time()
     request_id = new_id(seconds)
-    charge = Charge("first", model, "executor", 10, 20, cost=cost, is_own=fields.get("is_own", False))
-    usual = {"provider": "first", "model": model, "charges": [charge], "entry": b'{"id":"%b"}' % request_id.encode()}
+    one = Pass("first", model, 10, 20, cost=cost, unpriced=unpriced, is_own=fields.get("is_own", False))
+    usual = {
+        "provider": "first",
+        "model": model,
+        "bill": Bill([one], cost, unpriced),
+        "entry": b'{"id":"%b"}' % request_id.encode(),
+    }
     return Row(micros(seconds), request_id, **usual | fields)
+
+
+def bill(prices, legs):
+    total = Bill()
+    for leg in legs:
+        total.add(read_usage(leg), prices)
+    return total

@@ -8,7 +8,7 @@ import re
 
 from proxy.messages.stream.message import MESSAGE_STOP, Json, as_object, merge_usage
 from proxy.messages.stream.pairing import Pairing, Watch
-from proxy.messages.stream.usage import DELTA_FRAMING, Spend, total_usage
+from proxy.messages.stream.usage import DELTA_FRAMING, LegUsage, total_usage
 from proxy.messages.wire.sse import CR, EventBuffer, encode_event, event_name, next_event
 from proxy.messages.wire.text import read_object
 
@@ -49,7 +49,7 @@ class Joiner:
         self._ending_raw = b""
         self.blocks = Pairing(limit)
         self._container: object = None
-        self.spends: list[Spend] = []  # of the legs that the client has seen
+        self.spends: list[LegUsage] = []  # of the legs that the client has seen
 
     def begin_leg(self, provider: str, watch: Watch, *, may_pause: bool) -> None:
         """With `may_pause`, an ending of `pause_turn` is held back, as is one that follows an intercepted call."""
@@ -57,7 +57,7 @@ class Joiner:
         self.blocks.is_changed |= not self._is_first_leg
         self.blocks.begin_leg(watch)
         self._buffer = EventBuffer(self._limit)
-        self.spend, self.may_pause = Spend(provider, "", {}), may_pause
+        self.spend, self.may_pause = LegUsage(provider, "", {}), may_pause
         self.has_content = False
         self.is_ended = False  # by `message_stop` or `error`
         self.is_held = False
@@ -148,7 +148,7 @@ class Joiner:
     def _on_message_delta(self, event: Json, raw: bytes) -> bytes:
         self.has_content = True
         spend, delta = self.spend, as_object(event.get("delta"))
-        merge_usage(spend.usage, event.get("usage"))
+        spend.note_closing(as_object(event.get("usage")))
         stop_reason, self._container = delta.get("stop_reason"), delta.get("container") or self._container
         if stop_reason is not None:
             spend.ending, spend.is_final = delta, bool(event.get("usage"))

@@ -4,31 +4,43 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from proxy.messages.stream.message import Json, as_object
+from proxy.messages.stream.message import Json, as_object, merge_usage
 
 COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_OF_THE_INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "iterations")
 ADVISOR_ITERATION = "advisor_message"
 DELTA_FRAMING = 115  # the bytes of a delta event that are not its text, roughly
 
 
-class Spend(Struct):
-    """What one upstream request used, as far as is known. A request that was refused or never arrived has none."""
+class LegUsage(Struct):
+    """What the upstream said of one request's usage, as it came. `money/usage.py` reads it for the bill."""
 
     provider: str
     model: str  # the upstream's name for it; the target's, until the answer says
     usage: Json  # empty if none came
     is_advisor: bool = False
     target_model: str = ""
+    sent_model: str = ""  # the provider's id for that one
     message_id: str = ""
-    attempt: int = 0  # its index in the request's attempts
     on_own_credential: bool = False
     opening: Json = {}  # the usage in `message_start`
     is_final: bool = False  # the closing usage came
-    request_bytes: int = 0
+    prompt_estimate: int = 0  # in tokens, in case no usage comes
+    billing: Json | None = None  # what a decoder learned that the events do not show
     output_characters: int = 0  # roughly, in the deltas so far
     has_output: bool = False  # a content block began
     ending: Json = {}  # the closing `delta`, with `stop_reason` and `stop_details`
     fallbacks: list[Json] = []  # the `fallback` blocks, in order
+
+    @property
+    def has_input(self) -> bool:
+        return any(map(self.usage.get, _OF_THE_INPUT))
+
+    def note_closing(self, usage: Json) -> None:
+        """Take in the usage of a `message_delta`. Some gateways fill its input counts with zeros, which say nothing."""
+        if 0 in usage.values() and not any(map(usage.get, _OF_THE_INPUT)) and self.opening:
+            usage = {name: value for name, value in usage.items() if name not in (*_OF_THE_INPUT, "cache_creation")}
+        merge_usage(self.usage, usage)
 
     def note_block(self, block: Json) -> None:
         if block.get("type") == "fallback":
@@ -46,7 +58,10 @@ class Spend(Struct):
         return [entry | counts | ({"cache_creation": breakdown} if breakdown else {})]
 
 
-def total_usage(spends: Sequence[Spend]) -> Json:
+Spend = LegUsage
+
+
+def total_usage(spends: Sequence[LegUsage]) -> Json:
     """As the API reports it: the top level sums the executor's passes, and only `iterations` shows the Advisor."""
     total: Json = {}
     for spend in spends:

@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
 from proxy.config.schema import MB
+from proxy.money.ledger import recent_turns
 from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 from proxy.money.ledger.db_thread import DbThread, Job, T
 from proxy.money.ledger.rows import Row
-from proxy.money.ledger.sqlite import Sqlite
 from proxy.money.ledger.store import Store
-from proxy.money.ledger.strangers import Strangers
 from proxy.money.ledger.writing import delete_oldest, write_rows
 from proxy.money.units import DAY, micros
 
@@ -25,14 +24,7 @@ _ROW_BYTES = 1500  # what a row holds besides its entry and its turn
 _PRUNE_SECONDS = 60
 _READ_WAIT_SECONDS = 1
 _CLOSE_SECONDS = 10
-
-
-class Hook(Protocol):
-    """Called on the writer's thread, inside its transaction, and again if that fails."""
-
-    def write(self, db: Database, rows: Sequence[Row]) -> None: ...
-
-    def prune(self, db: Database, before: int) -> None: ...
+_REFUSALS_AT_ONCE, _THEN_ONE_EVERY = 1000, micros(60)
 
 
 class Witness(Protocol):
@@ -51,11 +43,11 @@ class Witness(Protocol):
 class Ledger:
     def __init__(self, store: Store, witness: Witness, days: int) -> None:
         self.store, self.days = store, days
-        self.hooks: list[Hook] = []
+        self.has_session_budget: Callable[[str], bool] = lambda key: False  # such a key's spend outlives its rows
         self._witness = witness
         self._writer, self._reader = DbThread(store, "ledger-writer"), DbThread(store, "ledger-reader")
         self._name = os.urandom(8).hex()
-        self._strangers = Strangers()
+        self._refused_until: dict[str, int] = {}  # by key: when its ration of 401s will be whole again
         self._waiting: list[Row] = []
         self._waiting_bytes = 0
         # A batch keeps its rows and number until it is known to be in: a commit may succeed without an answer.
@@ -65,15 +57,16 @@ class Ledger:
         self._has_rows = asyncio.Event()
         self._is_failing = False
 
-    def add(self, rows: Sequence[Row]) -> None:
-        rows = self._strangers.ration(rows)
-        size = _size(rows)
-        if self._waiting_bytes + size > _MOST_WAITING_BYTES:
-            self._witness.dropped(len(rows))
+    def add(self, row: Row) -> None:
+        if row.status == 401 and row.outcome == "rejected" and not self._has_room_for_refusal(row):
             return
-        self._waiting += rows
+        if self._waiting_bytes + (size := _size(row)) > _MOST_WAITING_BYTES:
+            self._witness.dropped(1)
+            return
+        if not self._waiting:
+            self._has_rows.set()
+        self._waiting.append(row)
         self._waiting_bytes += size
-        self._has_rows.set()
 
     async def flush(self) -> None:
         """Write the rows that are waiting now."""
@@ -96,6 +89,10 @@ class Ledger:
         with contextlib.suppress(LedgerError, TimeoutError):
             async with asyncio.timeout(_READ_WAIT_SECONDS):
                 await self.flush()
+        return await self.peek(job)
+
+    async def peek(self, job: Job[T]) -> T:
+        """`read`, without waiting for this process's rows to be in."""
         return await self._reader.do(job)
 
     async def run(self) -> None:
@@ -120,7 +117,7 @@ class Ledger:
     async def close(self) -> None:
         """Write what is left, waiting a while for a store that is locked or restarting."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1 if self.store.is_private else _CLOSE_SECONDS):
+            async with asyncio.timeout(_CLOSE_SECONDS):
                 while self._batch or self._waiting:
                     for row in (*self._batch, *self._waiting):
                         row.can_wait = False
@@ -136,23 +133,24 @@ class Ledger:
     async def _send_batch(self) -> None:
         rows = self._batch
         try:
-            faults = await self._writer.do(partial(self._write_batch, self._number, rows))
+            faults, refused = await self._writer.do(partial(self._write_batch, self._number, rows))
         except (UnavailableError, RefusedError) as error:
             self._note(error)
             raise
         except Exception as error:  # the fault is in these rows, which must not hold up all later ones
-            faults = [error]
+            faults, refused = [error], rows
             if isinstance(error, LedgerError):
                 self._note(error)
-            self._witness.dropped(len(rows))
         else:
             self._note(None)
             if later := [row for row in rows if row.waits]:
                 self._waiting[:0] = later
-                self._waiting_bytes += _size(later)
-            self._witness.written([row for row in rows if not row.waits])
+                self._waiting_bytes += sum(map(_size, later))
+            self._witness.written([row for row in rows if not (row.waits or (refused and row in refused))])
+        if refused:
+            self._witness.dropped(len(refused))
         self._batch = []
-        self._waiting_bytes -= _size(rows)
+        self._waiting_bytes -= sum(map(_size, rows))
         for fault in faults:
             self._witness.fault("other", fault)
 
@@ -161,16 +159,29 @@ class Ledger:
             self._is_failing = error is not None
             self._witness.trouble(str(error) if error else None)
 
-    def _write_batch(self, number: int, rows: Sequence[Row], db: Database) -> list[Exception]:
+    def _has_room_for_refusal(self, row: Row) -> bool:
+        """Anyone can be refused without end, and must not fill the ledger. The log and the metrics have every one."""
+        until = max(self._refused_until.get(row.key, 0), row.at) + _THEN_ONE_EVERY
+        if until > row.at + _REFUSALS_AT_ONCE * _THEN_ONE_EVERY:
+            return False
+        self._refused_until[row.key] = until
+        return True
+
+    def _write_batch(self, number: int, rows: list[Row], db: Database) -> tuple[list[Exception], list[Row]]:
+        """Returns the bugs that it met, and the rows that the store would not take."""
+        faults: list[Exception] = []
         with db.transaction():
             claim = """INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT (writer)
                 DO UPDATE SET batch = excluded.batch, at = excluded.at WHERE writers.batch < excluded.batch"""
             if not db.execute(claim, (self._name, number, micros(time.time()))):
-                return []
-            self._keep_small(db)
-            faults = [fault for hook in self.hooks if (fault := _try_hook(hook, db, rows))]
-            write_rows(db, [row for row in rows if not row.waits])
-        return faults
+                return [], []
+            if _attempt(_diagnose_and_write, db, rows, faults):
+                return faults, []
+            # A bug in the diagnosis must not cost the rows, nor one odd row the others.
+            for row in rows:
+                row.waits = False
+            refused = [row for row in rows if not _attempt(write_rows, db, [row], [])]
+        return faults, refused
 
     def _expire(self, db: Database) -> bool:
         """False if more is left to delete."""
@@ -178,17 +189,9 @@ class Ledger:
         before = max(now - self.days * DAY, 0)
         with db.transaction():
             db.execute("DELETE FROM writers WHERE at < ?", (now - 30 * DAY,))
-            return self._prune(db, before) == before
-
-    def _keep_small(self, db: Database) -> None:
-        if (most := self.store.most_bytes) and isinstance(db, Sqlite) and db.used_bytes() > most:
-            self._prune(db, micros(time.time()))
-
-    def _prune(self, db: Database, before: int) -> int:
-        before = delete_oldest(db, before)
-        for hook in self.hooks:
-            hook.prune(db, before)
-        return before
+            reached = delete_oldest(db, before, self.has_session_budget)
+            recent_turns.prune(db, reached)
+        return reached == before
 
 
 def _in_transaction(job: Job[T], db: Database) -> T:
@@ -196,25 +199,31 @@ def _in_transaction(job: Job[T], db: Database) -> T:
         return job(db)
 
 
-def _try_hook(hook: Hook, db: Database, rows: Sequence[Row]) -> Exception | None:
-    """A bug in a hook must not cost the rows."""
+def _diagnose_and_write(db: Database, rows: list[Row]) -> None:
     for row in rows:
         row.waits = False
-    db.execute("SAVEPOINT hook")
+    recent_turns.find_misses(db, rows)
+    write_rows(db, [row for row in rows if not row.waits])
+
+
+def _attempt(
+    step: Callable[[Database, list[Row]], None], db: Database, rows: list[Row], faults: list[Exception]
+) -> bool:
+    """Run a step so that, if it fails, the transaction goes on without it."""
+    db.execute("SAVEPOINT step")
     try:
-        hook.write(db, rows)
+        step(db, rows)
     except (UnavailableError, RefusedError):
         raise
     except Exception as error:
-        db.execute("ROLLBACK TO hook")
-        for row in rows:
-            row.waits = False
-        return error
+        db.execute("ROLLBACK TO step")
+        faults.append(error)
+        return False
     finally:
         with contextlib.suppress(LedgerError):  # if the transaction is lost, the first error says why
-            db.execute("RELEASE hook")
-    return None
+            db.execute("RELEASE step")
+    return True
 
 
-def _size(rows: Sequence[Row]) -> int:
-    return sum(_ROW_BYTES + len(row.entry) + (row.turn.size if row.turn else 0) for row in rows)
+def _size(row: Row) -> int:
+    return _ROW_BYTES + len(row.entry) + (row.fingerprint.size if row.fingerprint else 0)

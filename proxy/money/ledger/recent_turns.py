@@ -12,14 +12,13 @@ import msgspec
 from msgspec import Struct
 
 from proxy.config.schema import MB
-from proxy.messages.stream.usage import Spend
 from proxy.money.cache import predecessor
 from proxy.money.cache.diagnose import diagnose
 from proxy.money.cache.fingerprint import Fingerprint
 from proxy.money.ledger.database import Database
 from proxy.money.ledger.rows import Miss, Row, clean
+from proxy.money.prices import Price
 from proxy.money.units import DAY, micros
-from proxy.money.usage import Pass, first_and_last_pass
 
 TABLES = (
     """CREATE TABLE turns (thread BIGINT NOT NULL, slot BIGINT NOT NULL, id TEXT NOT NULL, at BIGINT NOT NULL,
@@ -56,41 +55,37 @@ class _Kept(Struct, gc=False):
     is_new: bool = False
 
 
-class RecentTurns:
-    """A hook of the ledger: sets `miss` on each row that missed."""
+def find_misses(db: Database, rows: Sequence[Row]) -> None:
+    """Set `miss` on each row that missed, and keep its turn for the next."""
+    if not (turns := [(row, row.fingerprint) for row in rows if row.fingerprint is not None]):
+        return
+    threads = _load(db, {turn.thread for _, turn in turns})
+    reading: set[str] = set()
+    recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
+    for row, turn in turns:
+        kept, first, last = threads[turn.thread], row.bill.first, row.bill.last
+        if row.bill.price is None or (not turn.has_tools and any(old.has_tools for old in kept)):
+            continue  # never answered, or a hook or another call on the side
+        if turn.is_automatic and first.cache_read and turn.provider not in reading:
+            reading.add(turn.provider)
+            db.insert("caching_providers", [(turn.provider,)], "ON CONFLICT DO NOTHING")
+        if first.may_have_missed:
+            row.waits = row.can_wait and row.at > recently
+            row.miss = None if row.waits else _find_miss(db, row, turn, kept, row.bill.price)
+        _keep(row, turn, kept, last.prompt if turn.is_automatic else last.cache_read + last.cache_write)
+    _save(db, threads)
 
-    def write(self, db: Database, rows: Sequence[Row]) -> None:
-        if not (rows := [row for row in rows if row.turn is not None]):
-            return
-        threads = _load(db, {row.turn.thread for row in rows})
-        reading: set[str] = set()
-        recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
-        for row in rows:
-            turn: Fingerprint = row.turn
-            kept = threads[turn.thread]
-            legs = [spend for spend in row.spends if not spend.is_advisor and (spend.has_output or spend.is_final)]
-            if not legs or (not turn.has_tools and any(old.has_tools for old in kept)):
-                continue  # never answered, or a hook or another call on the side
-            first, last = first_and_last_pass(legs)
-            if turn.is_automatic and first.read and turn.provider not in reading:
-                reading.add(turn.provider)
-                db.insert("caching_providers", [(turn.provider,)], "ON CONFLICT DO NOTHING")
-            if first.may_have_missed:
-                row.waits = row.can_wait and row.at > recently
-                row.miss = None if row.waits else _find_miss(db, row, kept, first, legs[0])
-            _keep(row, kept, last.total if turn.is_automatic else last.read + last.written)
-        _save(db, threads)
 
-    def prune(self, db: Database, before: int) -> None:
-        ((newest, size),) = db.query("SELECT MAX(at), SUM(size) FROM turns")
-        if newest is None:
-            return
-        before = max(before, newest - _LIFETIME)
-        if size > _MOST_BYTES:
-            newer = "SELECT at, SUM(size) OVER (ORDER BY at DESC) AS size FROM turns"
-            ((last_to_go,),) = db.query(f"SELECT MAX(at) FROM ({newer}) AS newer WHERE size > ?", (_MOST_BYTES,))
-            before = max(before, last_to_go + 1)
-        db.execute("DELETE FROM turns WHERE at < ?", (before,))
+def prune(db: Database, before: int) -> None:
+    ((newest, size),) = db.query("SELECT MAX(at), SUM(size) FROM turns")
+    if newest is None:
+        return
+    before = max(before, newest - _LIFETIME)
+    if size > _MOST_BYTES:
+        newer = "SELECT at, SUM(size) OVER (ORDER BY at DESC) AS size FROM turns"
+        ((last_to_go,),) = db.query(f"SELECT MAX(at) FROM ({newer}) AS newer WHERE size > ?", (_MOST_BYTES,))
+        before = max(before, last_to_go + 1)
+    db.execute("DELETE FROM turns WHERE at < ?", (before,))
 
 
 def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
@@ -103,8 +98,8 @@ def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
     return threads
 
 
-def _find_miss(db: Database, row: Row, kept: list[_Kept], first: Pass, spend: Spend) -> Miss | None:
-    turn: Fingerprint = row.turn
+def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], price: Price) -> Miss | None:
+    first = row.bill.first
     if not any(first.lost(old.cached) for old in kept):
         return None
     # An entry can be read only once its writer's answer has begun.
@@ -125,7 +120,7 @@ def _find_miss(db: Database, row: Row, kept: list[_Kept], first: Pass, spend: Sp
     heals = [f"healed-{labels[0]}" for counter, labels, _ in row.events if counter == "heals" and labels[1] == "healed"]
     turn = msgspec.structs.replace(turn, reasons=(*heals, *turn.reasons))
     cause, by, where = diagnose(before, turn, (row.at - earlier[chosen].at) / 1e6)
-    return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, _price(row, spend, first, tokens))
+    return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, price.lost(tokens, first))
 
 
 def _read_turns(db: Database, thread: int, kept: Sequence[_Kept]) -> list[Fingerprint]:
@@ -136,15 +131,7 @@ def _read_turns(db: Database, thread: int, kept: Sequence[_Kept]) -> list[Finger
     return [old.turn for old in kept if old.turn]
 
 
-def _price(row: Row, spend: Spend, first: Pass, tokens: int) -> int:
-    """The lost tokens come straight after those that were read: written for an hour, written, then uncached."""
-    assert row.prices is not None
-    for_an_hour = min(tokens, first.written_1h)
-    price = row.prices.of(spend.provider, row.prices.answering(spend), spend.usage, first.total)
-    return price.lost(tokens, min(tokens, first.written) - for_an_hour, for_an_hour)
-
-
-def _keep(row: Row, kept: list[_Kept], cached: int) -> None:
+def _keep(row: Row, turn: Fingerprint, kept: list[_Kept], cached: int) -> None:
     """A turn that left nothing is kept only to stop the next from being held to an older one."""
     if not (cached or kept) or row.id in map(_ID, kept):
         return
@@ -154,7 +141,7 @@ def _keep(row: Row, kept: list[_Kept], cached: int) -> None:
         kept.sort(key=_AT, reverse=True)
         slot = kept.pop().slot
     answered_at = row.at + micros(row.first_byte or 0)
-    kept.append(_Kept(slot, row.id, row.at, answered_at, cached, int(row.turn.has_tools), row.turn, is_new=True))
+    kept.append(_Kept(slot, row.id, row.at, answered_at, cached, int(turn.has_tools), turn, is_new=True))
 
 
 def _save(db: Database, threads: dict[int, list[_Kept]]) -> None:

@@ -17,8 +17,9 @@ from proxy.money.units import DAY, dollars, moment, time_of
 DIMENSIONS = ("key", "team", "provider", "model", "session", "agent", "day", "cause")
 TOTALS = (
     "requests", "errors", "misses", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "costUsd",
-    "lostUsd",
+    "lostUsd", "unpricedUsd",
 )  # fmt: skip
+_SUMMED = (*AMOUNTS, "unpriced")
 _MOST_GROUPS = 100_000
 
 
@@ -45,7 +46,7 @@ def usage(db: Database, query: Query) -> list[Json]:
         parts = [_sums("days", by, query, first, last)]
         edges = (since, first * DAY), (last * DAY, until)
         parts += [_sums("requests", by, query, start, end) for start, end in edges if start < end]
-    sums = [f"COALESCE(SUM({name}), 0) AS {name}" for name in AMOUNTS]
+    sums = [f"COALESCE(SUM({name}), 0) AS {name}" for name in _SUMMED]
     order = ", ".join((*(["day"] if "day" in by else []), "cost DESC", *by))
     found = db.query(
         f"SELECT {', '.join((*by, *sums))} FROM ({' UNION ALL '.join(sql for sql, _ in parts)}) AS parts"
@@ -62,8 +63,11 @@ def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int) -> 
     where.add("day >= ? AND day < ?" if table == "days" else "at >= ? AND at < ?", start, end)
     where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
     columns = [f"at / {DAY} AS day" if name == "day" and table != "days" else name for name in by]
-    columns += [f"SUM({name}) AS {name}" for name in AMOUNTS]
-    return f"SELECT {', '.join(columns)} FROM {table} WHERE {where} {_group(by)}", where.values
+    selects = []
+    for source, held in (table, AMOUNTS), (f"unpriced_{table}", ("unpriced",)):
+        sums = [f"SUM({name if name in held else 0}) AS {name}" for name in _SUMMED]
+        selects.append(f"SELECT {', '.join((*columns, *sums))} FROM {source} WHERE {where} {_group(by)}")
+    return " UNION ALL ".join(selects), where.values * 2
 
 
 def _group(by: Sequence[str]) -> str:
@@ -76,7 +80,7 @@ def _shown(names: Sequence[str], values: Sequence[Any]) -> Json:
 
 
 def _totals(amounts: Sequence[int]) -> Json:
-    return dict(zip(TOTALS, (*amounts[:-2], *map(dollars, amounts[-2:])), strict=True))
+    return dict(zip(TOTALS, (*amounts[:-3], *map(dollars, amounts[-3:])), strict=True))
 
 
 def requests(db: Database, query: Query) -> Json:
@@ -135,7 +139,9 @@ def sessions(db: Database, query: Query) -> Json:
     if "before" in query:
         where.add("(last_at, session, key) < (?, ?, ?)", *_read_cursor(query["before"]))
     rows = db.query(
-        f"SELECT last_at, session, key, team, model, outcome, status, first_at, {', '.join(AMOUNTS)} FROM sessions s"
+        f"SELECT last_at, session, key, team, model, outcome, status, first_at, {', '.join(AMOUNTS)},"
+        " (SELECT COALESCE(SUM(unpriced), 0) FROM unpriced_requests u WHERE u.session = s.session AND u.key = s.key)"
+        " FROM sessions s"
         f" WHERE {where} ORDER BY last_at DESC, session DESC, key DESC LIMIT ?",
         (*where.values, limit + 1),
     )

@@ -8,17 +8,18 @@ while some of the budget is neither spent nor held. So all that was taken, but f
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from proxy.config.schema import Key
 from proxy.money.ledger.database import Database
-from proxy.money.units import DAY, micros
+from proxy.money.units import DAY, micros, period_at
 
 TABLES = ("CREATE TABLE reservations (holder TEXT PRIMARY KEY, expires BIGINT NOT NULL, held TEXT NOT NULL)",)
 LAPSE_SECONDS = 8.0  # how long a row outlives a process that was killed
 _RENEW_SECONDS = 2.0
-_SESSIONS_A_QUERY = 500
+_SESSIONS_A_QUERY = 300  # each is bound three times, and an old SQLite takes 999 values
 _LAST_DAY = 10**6
 
 
@@ -85,6 +86,13 @@ class Spending:
         return {scope: found[scope] for scope in scopes}
 
 
+def spent_by_keys(db: Database, keys: Mapping[str, Key], now: float) -> dict[str, int]:
+    """What counts against each key's budget in its present period."""
+    days = {length: period_at(now, length).first_day for length in ("day", "week", "month")}
+    scopes = [BudgetScope(name, days[key.budget_period]) for name, key in keys.items()]
+    return {scope.key: cost for scope, cost in Spending().read(db, scopes, now).items()}
+
+
 class Holder:
     """One process's row."""
 
@@ -96,12 +104,7 @@ class Holder:
         self, db: Database, before: Mapping[BudgetScope, Claim], asks: Sequence[ReservationRequest], now: float
     ) -> tuple[dict[BudgetScope, Claim], list[bool]]:
         """Grant the asks that there is room for, top up the spares, and store what is held. It may run twice."""
-        spent = self._spending.read(db, before, now)
-        claims = {scope: Claim(c.budget, c.reserved, c.spare, c.sharers, spent[scope]) for scope, c in before.items()}
-        rows = db.query("SELECT holder, expires, held FROM reservations")
-        for holder, expires, held in rows:
-            if holder != self._name and expires > micros(now):
-                _count_held(claims, held)
+        claims, rows = self._read(db, before, now, self._spending)
         granted = [_grant([claims[scope] for scope in ask.scopes], ask.amount) for ask in asks]
         for claim in claims.values():
             claim.spare += max(min(claim.share - claim.spare, claim.unheld), 0)
@@ -112,22 +115,44 @@ class Holder:
             db.execute("INSERT INTO reservations VALUES (?, ?, ?)", (self._name, micros(now + LAPSE_SECONDS), held))
         return claims, granted
 
+    def look(self, db: Database, before: Mapping[BudgetScope, Claim], now: float) -> dict[BudgetScope, Claim]:
+        """What is spent and held elsewhere. It only reads, so it works while the ledger is locked or full."""
+        return self._read(db, before, now, Spending())[0]
+
+    def _read(
+        self, db: Database, before: Mapping[BudgetScope, Claim], now: float, spending: Spending
+    ) -> tuple[dict[BudgetScope, Claim], list[tuple[Any, ...]]]:
+        spent = spending.read(db, before, now)
+        claims = {scope: Claim(c.budget, c.reserved, c.spare, c.sharers, spent[scope]) for scope, c in before.items()}
+        rows = db.query("SELECT holder, expires, held FROM reservations")
+        for holder, expires, held in rows:
+            if holder != self._name and expires > micros(now):
+                _count_held(claims, held)
+        return claims, rows
+
     def release(self, db: Database) -> None:
         db.execute("DELETE FROM reservations WHERE holder = ?", (self._name,))
 
 
 def _by_key(db: Database, since: int, until: int) -> dict[str, int]:
-    query = "SELECT key, SUM(cost) FROM days WHERE day >= ? AND day < ? AND own = 0 GROUP BY key"
-    return dict(db.query(query, (since, until)))
+    days = "WHERE day >= ? AND day < ? AND own = 0"
+    parts = f"SELECT key, cost FROM days {days} UNION ALL SELECT key, unpriced FROM unpriced_days {days}"
+    return dict(db.query(f"SELECT key, SUM(cost) FROM ({parts}) AS parts GROUP BY key", (since, until) * 2))
 
 
 def _by_session(db: Database, sessions: Sequence[str]) -> Counter[BudgetScope]:
     found: Counter[BudgetScope] = Counter()
     for start in range(0, len(sessions), _SESSIONS_A_QUERY):
         some = sessions[start : start + _SESSIONS_A_QUERY]
-        query = f"SELECT key, session, cost - own_cost FROM sessions WHERE session IN ({', '.join('?' * len(some))})"
-        for key, session, cost in db.query(query, some):
-            found[BudgetScope(key, 0, session)] = cost
+        where = f"WHERE session IN ({', '.join('?' * len(some))})"
+        for key, session, cost in db.query(
+            f"SELECT key, session, cost - own_cost FROM sessions {where}"
+            f" UNION ALL SELECT key, session, spent FROM earlier_spend {where}"
+            f" UNION ALL SELECT key, session, SUM(unpriced) FROM unpriced_requests {where} AND own = 0"
+            " GROUP BY key, session",
+            [*some] * 3,
+        ):
+            found[BudgetScope(key, 0, session)] += cost
     return found
 
 

@@ -26,8 +26,21 @@ _FIRST = (
     # Each process's last batch, so that one whose commit went unanswered is not written again.
     "CREATE TABLE writers (writer TEXT PRIMARY KEY, batch BIGINT NOT NULL, at BIGINT NOT NULL) WITHOUT ROWID",
 )
+# This step only adds tables, so that a process of the release before can go on writing while it hands over.
+_SECOND = (
+    # What requests to models with no price may have cost. It counts against budgets, and stands apart in reports.
+    f"""CREATE TABLE unpriced_requests (at BIGINT NOT NULL, session TEXT NOT NULL, agent TEXT NOT NULL, {_NAMES},
+        own BIGINT NOT NULL, unpriced BIGINT NOT NULL)""",
+    "CREATE INDEX unpriced_by_time ON unpriced_requests (at)",
+    "CREATE INDEX unpriced_by_session ON unpriced_requests (session)",
+    f"""CREATE TABLE unpriced_days (day BIGINT NOT NULL, {_NAMES}, own BIGINT NOT NULL, unpriced BIGINT NOT NULL,
+        PRIMARY KEY (day, key, team, provider, model, cause, own)) WITHOUT ROWID""",
+    # What counts against a session's budget and is no longer in the tables above, since its rows have aged out.
+    """CREATE TABLE earlier_spend (session TEXT NOT NULL, key TEXT NOT NULL, spent BIGINT NOT NULL,
+        PRIMARY KEY (session, key)) WITHOUT ROWID""",
+)
 # A released step is never edited. A change is a new step.
-_STEPS: tuple[tuple[str, ...], ...] = ((*_FIRST, *reservations.TABLES, *recent_turns.TABLES),)
+_STEPS: tuple[tuple[str, ...], ...] = ((*_FIRST, *reservations.TABLES, *recent_turns.TABLES), _SECOND)
 VERSION = len(_STEPS)
 _MARK = "seamline_ledger"
 

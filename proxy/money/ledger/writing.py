@@ -1,8 +1,8 @@
 """A batch of rows becomes a few statements: the rows themselves, and what they add to each total."""
 
 from collections import Counter
-from collections.abc import Sequence
-from operator import add
+from collections.abc import Callable, Sequence
+from operator import add, attrgetter
 from typing import Any
 
 import msgspec
@@ -28,6 +28,8 @@ def _later(column: str, comparison: str = "excluded.last_at >= sessions.last_at"
 
 
 _ADD_TO_DAYS = _adding("days", "day, key, team, provider, model, cause, own", AMOUNTS)
+_ADD_TO_UNPRICED = _adding("unpriced_days", "day, key, team, provider, model, cause, own", ["unpriced"])
+_ADD_TO_EARLIER = _adding("earlier_spend", "session, key", ["spent"])
 _ADD_TO_EVENTS = _adding("events", "day, kind, name, detail", ["amount"])
 _ADD_TO_SESSIONS = (
     _adding("sessions", "session, key", ["own_cost", *AMOUNTS])
@@ -56,6 +58,19 @@ def write_rows(db: Database, rows: Sequence[Row]) -> None:
     db.insert("days", [(*names, *_sum(amounts)) for names, amounts in days.items()], _ADD_TO_DAYS)
     db.insert("sessions", list(map(_session, sessions.values())), _ADD_TO_SESSIONS)
     db.insert("events", _events(rows), _ADD_TO_EVENTS)
+    _write_unpriced(db, [row for row in rows if row.bill.unpriced])
+
+
+def _write_unpriced(db: Database, rows: Sequence[Row]) -> None:
+    requests = []
+    days: Counter[tuple[Any, ...]] = Counter()
+    for row in rows:
+        for one in filter(attrgetter("unpriced"), row.bill.passes):
+            names = row.key, row.team, one.provider, one.model, row.miss.cause if row.miss else "", int(one.is_own)
+            requests.append((row.at, row.session, row.agent, *names, one.unpriced))
+            days[row.at // DAY, *names] += one.unpriced
+    db.insert("unpriced_requests", requests)
+    db.insert("unpriced_days", [(*names, amount) for names, amount in days.items()], _ADD_TO_UNPRICED)
 
 
 def _by_model(row: Row) -> dict[tuple[str, str, bool], Amounts]:
@@ -63,12 +78,12 @@ def _by_model(row: Row) -> dict[tuple[str, str, bool], Amounts]:
     misses, lost = (1, row.miss.lost) if row.miss else (0, 0)
     answered = row.provider, row.model, row.is_own
     once = (1, int(row.outcome not in _HEALTHY), misses)
-    if len(row.charges) == 1 and ((only := row.charges[0]).provider, only.model, only.is_own) == answered:
+    if len(passes := row.bill.passes) == 1 and ((only := passes[0]).provider, only.model, only.is_own) == answered:
         return {answered: (*once, only.input, only.output, only.cache_read, only.cache_write, only.cost, lost)}
     parts: dict[tuple[str, str, bool], Amounts] = {answered: (*once, 0, 0, 0, 0, 0, lost)}
-    for charge in row.charges:
-        amounts = (0, 0, 0, charge.input, charge.output, charge.cache_read, charge.cache_write, charge.cost, 0)
-        spender = charge.provider, charge.model, charge.is_own
+    for one in passes:
+        amounts = (0, 0, 0, one.input, one.output, one.cache_read, one.cache_write, one.cost, 0)
+        spender = one.provider, one.model, one.is_own
         parts[spender] = tuple(map(add, parts[spender], amounts)) if spender in parts else amounts
     return parts
 
@@ -110,11 +125,21 @@ def extended(entry: bytes, fields: dict[str, Any]) -> bytes:
     return b"%b,%b" % (entry[:-1], msgspec.json.encode(fields)[1:])
 
 
-def delete_oldest(db: Database, before: int) -> int:
+def delete_oldest(db: Database, before: int, has_session_budget: Callable[[str], bool]) -> int:
     """Delete few enough rows that the lock is soon free again. Returns the time up to which all are now gone."""
     sql = "SELECT at FROM requests WHERE at < ? ORDER BY at LIMIT 1 OFFSET ?"
     if found := db.query(sql, (before, _ROWS_IN_A_DELETION)):
         before = found[0][0] + 1
+    spent: Counter[tuple[str, str]] = Counter()
+    for session, key, amount in db.query(
+        "SELECT session, key, cost - own_cost FROM sessions WHERE last_at < ?"
+        " UNION ALL SELECT session, key, unpriced FROM unpriced_requests WHERE at < ? AND own = 0",
+        (before, before),
+    ):
+        if amount and has_session_budget(key):
+            spent[session, key] += amount
+    db.insert("earlier_spend", [(*names, amount) for names, amount in spent.items()], _ADD_TO_EARLIER)
     db.execute("DELETE FROM requests WHERE at < ?", (before,))
+    db.execute("DELETE FROM unpriced_requests WHERE at < ?", (before,))
     db.execute("DELETE FROM sessions WHERE last_at < ?", (before,))
     return before

@@ -16,6 +16,8 @@ from proxy.routing.table import UNLIMITED, RoutingTable, Scope
 
 CREDENTIAL_REPLACED = "caller-credential-replaced"
 _BASE_URL_HINTS = {"/messages": " Add /v1 to the base URL.", "/v1/v1/messages": " Take /v1 off the base URL."}
+_KEPT = (b"x-claude-code-session-id", b"x-claude-code-agent-id", b"user-agent", b"traceparent", b"tracestate")
+_LISTINGS = ("/v1/files", f"{MESSAGES}/batches")
 _SEGMENT_END = re.compile(r"[/\\]|;[^/]*")
 
 
@@ -30,15 +32,15 @@ class Identity(Struct, gc=False):
     agent: str
     user_agent: str
     traceparent: str
+    tracestate: str
     small_outline: Outline | None = None  # of the connection's last small request
 
 
 def identify(table: RoutingTable, caller: Caller) -> Identity:
     scope = _take_key(table, caller) if table.needs_key else UNLIMITED
     owner = hash((scope and scope.name) or tuple(caller.credentials))
-    texts = caller.session, caller.agent, caller.named.get(b"user-agent", b""), caller.named.get(b"traceparent", b"")
-    session, agent, user_agent, traceparent = [text.decode(errors="replace") for text in texts]
-    return Identity(table, caller, scope, owner, session, agent, user_agent, traceparent)
+    session, agent, user_agent, parent, state = [caller.named.get(name, b"").decode(errors="replace") for name in _KEPT]
+    return Identity(table, caller, scope, owner, session, agent, user_agent, parent, state)
 
 
 def _take_key(table: RoutingTable, caller: Caller) -> Scope | None:
@@ -67,7 +69,7 @@ def check_key(scope: Scope | None, caller: Caller) -> None:
         )
 
 
-def check_path(path: str, scope: Scope, *, on_own_credential: bool) -> None:
+def check_path(method: str, path: str, scope: Scope, table: RoutingTable, *, on_own_credential: bool) -> None:
     """For a path that is relayed unread. It is judged as the most forgiving server would read it."""
     segments = [segment for segment in _SEGMENT_END.split(unquote(unquote(path))) if segment]
     if not {".", ".."}.isdisjoint(segments):
@@ -81,6 +83,14 @@ def check_path(path: str, scope: Scope, *, on_own_credential: bool) -> None:
     )
     if not is_allowed or (scope is not UNLIMITED and is_guarded):
         raise not_served(path, globs)
+    if method != "POST" and plain in _LISTINGS and not on_own_credential and _is_shared(plain, scope, table):
+        message = f"Other keys use {plain} on the same account, so it cannot be listed. Keep the ids that you create."
+        raise ApiError(403, message)
+
+
+def _is_shared(path: str, scope: Scope, table: RoutingTable) -> bool:
+    others = [key for name, key in table.config.keys.items() if name != scope.name and not key.own_credential]
+    return any(fnmatchcase(path, glob) or glob.startswith(path) for key in others for glob in key.paths or ())
 
 
 def not_served(path: str, globs: tuple[str, ...] | None = None) -> ApiError:

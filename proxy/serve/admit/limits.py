@@ -4,55 +4,61 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Mapping
+from functools import partial
 
 from proxy.config.schema import Config, Key
 from proxy.messages.errors import Limited
+from proxy.money.bills import Bill
 from proxy.money.budgets import Account, Budgets, Reservation
-from proxy.money.ledger.reservations import Holder
+from proxy.money.ledger.database import LedgerError
+from proxy.money.ledger.ledger import Ledger
+from proxy.money.ledger.reservations import Holder, spent_by_keys
 from proxy.money.units import dollars
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import Record
-from proxy.observe.recorder import Recorder
+from proxy.routing.table import Scope
 from proxy.serve.admit.rates import Rates, Tally, has_rates
+
+_SURVEY_SECONDS = 60.0
+# A request that has just ended elsewhere may still count as open: replicas hear of it within two rounds through Redis.
+_SECOND_LOOKS = (0.01, 0.04, 0.1, 0.2)
 
 
 class Limits:
-    def __init__(self, tally: Tally, worker: int, recorder: Recorder, metrics: Metrics) -> None:
-        self.recorder, self.metrics = recorder, metrics
+    def __init__(self, tally: Tally, worker: int, ledger: Ledger, metrics: Metrics) -> None:
+        self.metrics, self._ledger = metrics, ledger
         self.rates = Rates(tally, worker)
         # A restarted worker takes over its predecessor's name, which ends that one's reservations at once.
-        self.budgets = Budgets(
-            recorder.ledger, recorder.flush, Holder(f"{tally.instance}.{worker}"), tally.workers, self._report
-        )
+        self.budgets = Budgets(ledger, Holder(f"{tally.instance}.{worker}"), tally.workers, self._report)
         self._instance, self._worker = tally.instance, worker
-        self._limited: dict[str, Key] = {}
+        self._keys: Mapping[str, Key] = {}
         self._rated: dict[str, Key] = {}
         self._state_url: str | None = None
         self._shown: dict[str, tuple[float, float]] = {}
+        self._is_reconfigured = asyncio.Event()
 
     def configure(self, config: Config) -> None:
-        for name, old in self._limited.items():
-            if old.budget_usd is not None and config.keys.get(name, Key()).budget_usd is None:
-                self._show(name, math.nan, math.nan)  # a series that workers share cannot be removed
+        keys = self._keys = config.keys
+        for name in [name for name in self._shown if name not in keys or keys[name].budget_usd is None]:
+            self._show(name, math.nan, math.nan)  # a series that workers share cannot be removed
+            del self._shown[name]
         self._state_url = config.server.state
-        self._rated = {name: key for name, key in config.keys.items() if has_rates(key)}
-        self._limited = self._rated | {name: key for name, key in config.keys.items() if key.has_budget}
-        self.budgets.configure(config.keys)
+        self._rated = {name: key for name, key in keys.items() if has_rates(key)}
+        self._ledger.has_session_budget = lambda name: name in keys and keys[name].session_budget_usd is not None
+        self.budgets.configure(keys.get)
+        self._is_reconfigured.set()
 
-    def admit(self, name: str) -> "Ticket | None":
-        """Raises `Limited` past a rate. A key without limits needs no ticket."""
-        key = self._limited.get(name)
-        if key is None:
-            return None
-        try:
-            return Ticket(self, name, key, self.rates.enter(name, key) if name in self._rated else None)
-        except Limited as refusal:
-            self.metrics.count("limited", (name, refusal.limit))
-            raise
+    def admit(self, scope: Scope) -> "Ticket | None":
+        """A key without limits needs no ticket."""
+        is_rated = scope.name in self._rated
+        return Ticket(self, scope.name, scope.key, is_rated) if is_rated or scope.key.has_budget else None
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.budgets.run())
+            if self._worker == 0:
+                group.create_task(self._survey())
             if self._state_url and self._worker == 0:
                 from proxy.serve.admit.shared_rates import share_rates
 
@@ -62,8 +68,23 @@ class Limits:
         """After the last request and before the ledger closes."""
         await self.budgets.close()
 
+    async def _survey(self) -> None:
+        """Keep the gauges of idle budgets true. Those in use are set at each round."""
+        while True:
+            self._is_reconfigured.clear()
+            if keys := {name: key for name, key in self._keys.items() if key.budget_usd is not None}:
+                with contextlib.suppress(LedgerError):
+                    spent = await self._ledger.read(partial(spent_by_keys, keys=keys, now=time.time()))
+                    for number, (name, key) in enumerate(keys.items()):
+                        if self._keys.get(name) is key and key.budget_usd is not None:
+                            self._show(name, key.budget_usd, max(key.budget_usd - dollars(spent[name]), 0))
+                        if number % 100 == 99:
+                            await asyncio.sleep(0)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_reconfigured.wait(), _SURVEY_SECONDS)
+
     def _report(self, account: Account) -> None:
-        if account.scope.session is None and account.usd is not None:
+        if account.scope.session is None and account.usd is not None and account.ends_at > time.time():
             self._show(account.scope.key, account.usd, dollars(max(account.budget - account.spent, 0)))
 
     def _show(self, name: str, budget: float, remaining: float) -> None:
@@ -77,37 +98,58 @@ class Limits:
 class Ticket:
     """One request's claim on its key's limits. It must be settled, however the request ends."""
 
-    __slots__ = ("_at", "_hold", "_key", "_limits", "_name", "_place")
+    __slots__ = ("_is_open", "_key", "_limits", "_name", "_reservation", "has_budget", "is_rated", "place")
 
-    def __init__(self, limits: Limits, name: str, key: Key, place: int | None) -> None:
-        self._limits, self._name, self._key, self._place = limits, name, key, place
-        self._at = time.time()
-        self._hold: Reservation | None = None
+    def __init__(self, limits: Limits, name: str, key: Key, is_rated: bool) -> None:
+        self._limits, self._name, self._key = limits, name, key
+        self.is_rated, self.has_budget = is_rated, key.has_budget
+        self.place: int | None = None  # among the key's open streams
+        self._is_open = False  # it counts against the key's rates
+        self._reservation: Reservation | None = None
 
-    async def reserve(
-        self, provider: str, model: str, session: str, body_bytes: int, max_tokens: int, *, may_refuse: bool
-    ) -> None:
-        """Before each upstream request that the operator pays for. Only the first that costs anything is refused."""
-        if not self._key.has_budget:
-            return
-        limits = self._limits
-        if limits.recorder.prices.of(provider, model).is_free:
-            return
-        amount = max(limits.recorder.prices.ceiling(provider, model, body_bytes, max_tokens), 1)
-        self._hold = self._hold or limits.budgets.open(self._name, self._key, session, self._at)
-        if self._hold.amount or not may_refuse:
-            limits.budgets.extend(self._hold, amount)
-            return
-        try:
-            await limits.budgets.reserve(self._hold, amount)
-        except Limited as refusal:
-            limits.metrics.count("limited", (self._name, refusal.limit))
-            raise
+    async def enter(self) -> None:
+        """Count the request against its key's rates, or raise `Limited`."""
+        for wait in (*_SECOND_LOOKS, None):
+            try:
+                self.place, self._is_open = self._limits.rates.enter(self._name, self._key), True
+                return
+            except Limited as refusal:
+                if wait is None or refusal.limit != "streams":
+                    raise
+            await asyncio.sleep(wait)
 
-    def settle(self, record: Record) -> None:
-        """In the same step of the loop in which the record goes to the recorder."""
-        bill = self._limits.recorder.bill(record)
-        if self._place is not None:
-            self._limits.rates.leave(self._place, self._name, self._key, bill.tokens)
-        if self._hold is not None:
-            self._limits.budgets.settle(self._hold, bill.budgeted)
+    def end_stream(self) -> None:
+        """The client has its whole answer, and may ask again before this request is recorded."""
+        if self.place is not None:
+            self._limits.rates.leave(self.place)
+            self.place = None
+
+    def covers(self, record: Record, amount: int, *, may_refuse: bool) -> bool:
+        """Hold `amount` for the next attempt, beside what earlier ones cost. False if that needs `reserve`."""
+        budgets, reservation = self._limits.budgets, self._reservation
+        if reservation is None:
+            if not amount:
+                return True
+            reservation = self._reservation = budgets.open(self._name, self._key, record.session, record.time)
+        elif reservation.amount >= record.bill.budgeted + amount or not amount:
+            budgets.resize(reservation, record.bill.budgeted + amount)
+            return True
+        else:
+            budgets.resize(reservation, record.bill.budgeted)
+        if may_refuse:
+            return budgets.take_spare(reservation, amount)
+        budgets.extend(reservation, amount)
+        return True
+
+    async def reserve(self, amount: int) -> None:
+        """Ask the ledger for `amount`, or raise `Limited`."""
+        assert self._reservation is not None
+        await self._limits.budgets.reserve(self._reservation, amount)
+
+    def settle(self, bill: Bill) -> None:
+        """The request's row must enter the ledger's queue in the same step of the loop."""
+        if self._is_open:
+            self.end_stream()
+            self._limits.rates.add_tokens(self._name, self._key, bill.tokens)
+        if self._reservation is not None:
+            self._limits.budgets.settle(self._reservation, bill.budgeted)

@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from proxy.config.schema import Key
 from proxy.messages.errors import Limited, whole_seconds
@@ -52,7 +52,7 @@ class Tally:
         self.slots = _shared(_Slot * _SLOTS)
         # Each worker counts its own, so that those of one that was killed can be forgotten.
         self.streams = [_shared(ctypes.c_int32 * _SLOTS) for _ in range(workers)]
-        self._lock = _nameless_file()
+        self._lock = tempfile.TemporaryFile()  # noqa: SIM115
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -95,8 +95,10 @@ class Rates:
             self._streams[place] += 1
         return place
 
-    def leave(self, place: int, name: str, key: Key, tokens: int) -> None:
+    def leave(self, place: int) -> None:
         self._streams[place] -= 1
+
+    def add_tokens(self, name: str, key: Key, tokens: int) -> None:
         if tokens and key.tokens_per_minute is not None:
             with self._tally.locked():
                 _, slot = self._find(name, key)
@@ -158,9 +160,3 @@ def _drained(level: float, rate: int | None, minutes: float) -> float:
 
 def _shared(shape: type[_Array]) -> _Array:
     return shape.from_buffer(mmap.mmap(-1, ctypes.sizeof(shape)))
-
-
-def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # conda builds Python without it
-        return open(os.memfd_create("seamline-rates"), "wb")
-    return tempfile.TemporaryFile()

@@ -83,6 +83,11 @@ class ClientStream:
             return None if reply.connection.transport.is_closing() else reply.connection.transport.write
         return None
 
+    @property
+    def unsent(self) -> int:
+        """Bytes that the client has yet to take."""
+        return self.reply.connection.transport.get_write_buffer_size() if self.reply else 0
+
     def ping_if_silent(self, now: float, seconds: float) -> None:
         reply = self.reply
         if reply is None or self.form is not Form.EVENTS or self.state is not State.COMMITTED:

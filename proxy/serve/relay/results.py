@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
-from proxy.messages.errors import ApiError
+from proxy.messages.errors import ApiError, read_error
 from proxy.messages.wire.headers import JSON, Headers
 from proxy.net.upstream import UpstreamError
+
+_OUT_OF_MONEY = ("Your credit balance is too low", "You have reached your specified")
 
 
 class Completed(Struct, frozen=True, gc=False):
@@ -36,6 +38,11 @@ class Failure(Struct, gc=False):
 
 class Refused(Failure, gc=False):
     """The upstream's own error, as a status or as an event."""
+
+    @property
+    def is_out_of_money(self) -> bool:
+        """Anthropic says so with a 400. Only the start counts, since the rest of an error may quote the request."""
+        return self.status == 400 and read_error(self.body).message.startswith(_OUT_OF_MONEY)
 
 
 class Broken(Failure, gc=False):

@@ -1,125 +1,110 @@
-"""The one way in which a request goes upstream."""
+"""The one way in which a request goes upstream: reserve, authorize, fetch, and read the usage."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from proxy.messages.errors import ApiError, read_error
-from proxy.messages.wire.headers import Headers
+from proxy.messages.errors import read_error
+from proxy.messages.estimate import Demand
+from proxy.messages.stream.usage import LegUsage
 from proxy.messages.wire.splice import Buffer
-from proxy.net.upstream import Bypass, Connection, UpstreamError
+from proxy.money.usage import read_usage
+from proxy.net.upstream import UpstreamError
 from proxy.observe.record import Attempt, milliseconds
-from proxy.routing.providers.base import CredentialError, Outbound, Provider
-from proxy.serve.exchange import Exchange
+from proxy.routing.providers.base import CredentialError, Outbound
+from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream
-from proxy.serve.relay.results import Failure, Refused, Result
+from proxy.serve.relay.leg import Leg
+from proxy.serve.relay.results import Broken, Failure, Refused, Result
 
 _OUTCOMES = {"timeout": "timeout", "cut": "cut"}
-_COUNTED_EVERY = 256 * 1024  # bytes of an answer
-
-
-class Receiver:
-    """Takes one upstream response, inside the connection's own callbacks. Subclasses say what becomes of it."""
-
-    def __init__(self, exchange: Exchange, provider: Provider, client: ClientStream) -> None:
-        self.exchange, self.provider, self.client = exchange, provider, client
-        self.connection: Connection | None = None
-        self.status = 0
-        self.request_id = ""
-        self._uncounted = 0
-        self._is_counted = False
-        self._moved = 0.0
-
-    @property
-    def held(self) -> int:
-        """Bytes of the answer that are in memory here."""
-        raise NotImplementedError
-
-    def receive_head(self, headers: Headers, named: dict[bytes, bytes]) -> None:
-        raise NotImplementedError
-
-    def receive(self, data: bytes, is_last: bool) -> Bypass | None:
-        raise NotImplementedError
-
-    def result(self, problem: UpstreamError | None) -> Result:
-        """Once the response is over, whole or with that problem."""
-        raise NotImplementedError
-
-    def on_connection(self, connection: Connection) -> None:
-        self.connection, self._moved = connection, 0.0
-        self.exchange.connection.follow(connection)
-
-    def on_head(self, status: int, headers: Headers, named: dict[bytes, bytes]) -> None:
-        request_id = named.get(b"request-id") or named.get(b"x-request-id") or named.get(b"x-amzn-requestid") or b""
-        self.status, self.request_id = status, request_id[:100].decode("latin-1")
-        self.receive_head(headers, named)
-
-    def on_data(self, data: bytes, is_last: bool) -> Bypass | None:
-        bypass = self.receive(data, is_last)
-        self._uncounted += len(data)
-        if self._uncounted > _COUNTED_EVERY:
-            self._uncounted, self._is_counted = 0, True
-            if not self.exchange.hold_answer(held := self.held) and held > _COUNTED_EVERY:
-                raise ApiError(529, "Seamline holds too many answers that have not been read. Try again shortly.")
-        return bypass
-
-    def tick(self, now: float) -> None:
-        connection, patience = self.connection, self.exchange.table.server.upstream_timeout_seconds
-        if connection is None:
-            return
-        if self._is_counted:
-            self.exchange.hold_answer(self.held)
-        if connection.has_moved() or not self._moved:
-            self._moved = now
-        elif now - self._moved > patience:
-            connection.abort(UpstreamError("timeout", f"sent nothing for {patience:g} s"))
 
 
 async def send(
-    receiver: Receiver,
+    leg: Leg,
     request: Outbound,
     purpose: str = "request",
-    model: str = "",
     *,
     on_own_credential: bool,
+    demand: Demand | None = None,
     upload: AsyncIterator[Buffer] | None = None,
 ) -> Result:
-    """Takes the body out of `request`, and lets go of it as soon as the response begins."""
-    exchange, provider = receiver.exchange, receiver.provider
-    record, started = exchange.record, time.monotonic()
-    attempt = Attempt(provider.name, model[:100], purpose, at_ms=milliseconds(started - record.started))
+    """Takes the body out of `request`, and lets go of it as soon as the response begins.
+
+    With a `demand`, the request is for a message: money is set aside, and its tokens are counted however it ends.
+    """
+    context, target, provider = leg.context, leg.target, leg.provider
+    record, ticket, services = context.record, context.ticket, context.services
+    spend = leg.joiner.spend if leg.joiner is not None else None
+    if spend is not None and demand is not None:
+        spend.target_model, spend.sent_model = target.model, provider.model_id(target.model)
+        spend.is_advisor, spend.on_own_credential = purpose == "advisor", on_own_credential
+        spend.prompt_estimate = demand.prompt_tokens
+        if ticket is not None and ticket.has_budget:
+            price = services.prices.of(provider.name, target.model, spend.sent_model, demand.modifiers)
+            amount = 0 if on_own_credential else price.ceiling(demand)
+            # A turn that has begun is never cut, but one that has cost nothing yet may go without advice.
+            may_refuse = not context.has_begun or (spend.is_advisor and not record.bill.budgeted)
+            if not ticket.covers(record, amount, may_refuse=may_refuse):
+                await ticket.reserve(amount)
+    started, result = time.monotonic(), None
+    attempt = Attempt(provider.name, target.model[:100], purpose, at_ms=milliseconds(started - record.started))
     record.attempts.append(attempt)
-    exchange.timed.append(receiver)
+    context.timed.append(leg)
     try:
         try:
-            credential = await provider.authorize(request, exchange.caller if on_own_credential else None)
-            pieces, request.body = [provider.head(request, exchange.caller, credential), *request.body], []
-            timeout, head_only = exchange.table.server.connect_timeout_seconds, request.method == "HEAD"
-            await exchange.runtime.pool.fetch(provider.url.origin, pieces, receiver, timeout, upload, head_only)
+            credential = await provider.authorize(request, context.caller if on_own_credential else None)
+            pieces, request.body = [provider.head(request, context.caller, credential), *request.body], []
+            timeout, head_only = context.table.server.connect_timeout_seconds, request.method == "HEAD"
+            await services.pool.fetch(provider.url.origin, pieces, leg, timeout, upload, head_only)
         except CredentialError as error:
-            result = receiver.result(UpstreamError("auth", str(error)))
+            result = leg.result(UpstreamError("auth", str(error)))
         except UpstreamError as error:
-            result = receiver.result(error)
+            result = leg.result(error)
         else:
-            result = receiver.result(None)
-        if receiver.status == 401 and not on_own_credential:
+            result = leg.result(None)
+        finally:
+            context.timed.remove(leg)
+            leg.let_go()
+        while result is None:
+            await asyncio.sleep(0)
+            result = leg.result(None)
+        if leg.status == 401 and not on_own_credential:
             provider.doubt_credential()
-        attempt.failure = result.cause if isinstance(result, Failure) else ""
+        if isinstance(result, Failure):
+            attempt.failure = result.cause
         return result
     finally:
-        exchange.timed.remove(receiver)
-        exchange.connection.follow(None)
-        attempt.status, attempt.request_id = receiver.status, receiver.request_id
+        attempt.status, attempt.request_id = leg.status, leg.request_id
         attempt.ms = milliseconds(time.monotonic() - started)
+        if spend is not None and _has_used_tokens(leg, request, spend, result):
+            usage = record.usages[len(record.attempts) - 1] = read_usage(spend)
+            record.bill.add(usage, services.prices)
 
 
-def conclude(exchange: Exchange, result: Result) -> None:
+def _has_used_tokens(leg: Leg, request: Outbound, spend: LegUsage, result: Result | None) -> bool:
+    """Complete `spend` with what only the decoder saw. False for a request that was refused or never arrived."""
+    decoder = request.decoder
+    spend.model, spend.billing = decoder.model or spend.model or spend.target_model, decoder.billing
+    if request.kind == "translated" and not spend.has_input:
+        spend.is_final = False  # the server reported none, and the closing zeros are the translator's
+    if not spend.is_final:
+        spend.usage.update(decoder.usage or ())
+        spend.output_characters += decoder.withheld
+    if spend.has_output or spend.output_characters or any(spend.usage.values()):
+        return True
+    is_turned_away = isinstance(result, Refused) or (isinstance(result, Broken) and result.cause == "connect")
+    return leg.connection is not None and leg.status < 300 and not is_turned_away
+
+
+def conclude(context: Context, client: ClientStream, result: Result) -> None:
     """End the client's response with the result that counts, and record what it was."""
-    client, record = exchange.client, exchange.record
+    record = context.record
     if isinstance(result, Failure):
         record.provider = result.provider
         if isinstance(result, Refused):
             record.outcome, record.upstream_error = "ok" if result.status < 400 else "upstream-error", result.body
-            for credential in exchange.caller.credentials:
+            for credential in context.caller.credentials:
                 if len(credential) >= 6:  # a shorter one could be an ordinary word
                     record.upstream_error = record.upstream_error.replace(credential, b"***")
         else:

@@ -22,7 +22,7 @@ from proxy.serve.turn.visit import Visit
 _MOST_PAUSES = 5
 # An executor that keeps calling after it was told no would otherwise never end its turn.
 _MOST_TURNED_AWAY = 3
-# It has no tools and no beta's fields. It needs only the long context, and whatever a login does.
+# A question to the Advisor keeps only the client's betas for long context, login and cache lifetime.
 _BETAS_OF_A_QUESTION = ("context-1m", "oauth-", "claude-code-", "extended-cache-ttl")
 
 Consult = Callable[[Exchange, ClientStream, Ask, Route], Awaitable[tuple[Result, Turn]]]

@@ -3,6 +3,7 @@
 from functools import partial
 
 from proxy.messages.errors import ApiError
+from proxy.messages.estimate import Demand, body_tokens
 from proxy.messages.outline.read import read_model
 from proxy.messages.stream.joiner import Joiner
 from proxy.messages.stream.pairing import UNCHECKED
@@ -11,7 +12,7 @@ from proxy.routing.table import Target
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.results import Result
-from proxy.serve.turn.metering import send_metered
+from proxy.serve.relay.send import send
 from proxy.serve.turn.reading import query_of
 
 
@@ -28,9 +29,8 @@ async def forward_misfit(exchange: Exchange, body: bytes, problem: str) -> Resul
     record.count("bodies", "identical")
     joiner = Joiner(table.largest_event)
     joiner.begin_leg(default.name, UNCHECKED, may_pause=False)
-    leg = Leg(
-        exchange, default, exchange.client, UNCHANGED, None if record.path == COUNT_TOKENS else joiner, holds=False
-    )
+    target, is_message = Target(default, record.model), record.path != COUNT_TOKENS
+    leg = Leg(exchange, target, exchange.client, UNCHANGED, joiner if is_message else None, delays_commit=False)
     request = Outbound(record.path + query_of(exchange), [body], exchange.caller.betas)
-    is_own = exchange.is_on_own_credential(default)
-    return await send_metered(leg, request, Target(default, record.model), "request", None, on_own_credential=is_own)
+    demand = Demand(await exchange.runtime.off_loop(record.owner, partial(body_tokens, body)))
+    return await send(leg, request, on_own_credential=exchange.is_on_own_credential(default), demand=demand)

@@ -47,14 +47,14 @@ async def serve_model(exchange: Exchange) -> None:
     if route.lane == "native":
         exchange.record.provider = provider.name
         path = f"{MODELS}/{quote(name, safe='')}{query_of(exchange)}"
-        conclude(exchange, await _get(exchange, provider, path, exchange.client))
+        conclude(exchange, exchange.client, await _get(exchange, provider, path, exchange.client))
     else:
         _answer(exchange, entry)
 
 
 async def _get(exchange: Exchange, provider: Provider, path: str, client: ClientStream) -> Result:
     request = Outbound(path, [], exchange.caller.betas, method="GET", framing=b"")
-    leg = Leg(exchange, provider, client, UNCHANGED, None, holds=True)
+    leg = Leg(exchange, Target(provider, ""), client, UNCHANGED, None, delays_commit=True)
     return await send(leg, request, on_own_credential=exchange.is_on_own_credential(provider))
 
 
@@ -82,4 +82,4 @@ def _entry(name: str, **more: str) -> Json:
 
 def _answer(exchange: Exchange, value: Json) -> None:
     exchange.client.send(200, JSON, encode(value))
-    conclude(exchange, COMPLETED)
+    conclude(exchange, exchange.client, COMPLETED)

@@ -7,6 +7,7 @@ from proxy.messages.wire.headers import Headers, returned_headers
 from proxy.messages.wire.splice import Buffer
 from proxy.net.upstream import UpstreamError
 from proxy.routing.providers.base import UNCHANGED, Outbound, Provider
+from proxy.routing.table import Target
 from proxy.serve.admit.keys import check_path, not_served
 from proxy.serve.body import invite_body, read_chunk
 from proxy.serve.exchange import Exchange
@@ -28,7 +29,7 @@ class _Pipe(Leg):
         if not self._is_piping:
             super().receive_head(headers, named)
             return
-        self.exchange.record.first_byte = time.monotonic() - self.exchange.record.started
+        self.context.record.first_byte = time.monotonic() - self.context.record.started
         length = named.get(b"content-length")
         self.client.commit(returned_headers(headers), Form.BYTES, self.status, int(length) if length else None)
 
@@ -38,7 +39,7 @@ class _Pipe(Leg):
         else:
             super().receive(data, is_last)
 
-    def result(self, problem: UpstreamError | None) -> Result:
+    def result(self, problem: UpstreamError | None) -> Result | None:
         if not self._is_piping:
             return super().result(problem)
         return Broken.by(self.provider.name, problem) if problem else COMPLETED
@@ -48,7 +49,8 @@ async def serve_other_path(exchange: Exchange) -> None:
     default, path = exchange.table.default, exchange.record.path
     if default is None or not exchange.scope.allows_provider(default.name):
         raise not_served(path)
-    check_path(path, exchange.scope, on_own_credential=exchange.is_on_own_credential(default))
+    is_own = exchange.is_on_own_credential(default)
+    check_path(exchange.record.method, path, exchange.scope, exchange.table, on_own_credential=is_own)
     await pass_through(exchange, default)
 
 
@@ -62,10 +64,10 @@ async def pass_through(exchange: Exchange, provider: Provider) -> None:
     framing += b"transfer-encoding: chunked\r\n" if is_chunked else b""
     outbound = Outbound(request.rel_url.raw_path_qs, [], exchange.caller.betas, method=request.method, framing=framing)
     invite_body(exchange)
-    pipe = _Pipe(exchange, provider, exchange.client, UNCHANGED, None, holds=False)
+    pipe = _Pipe(exchange, Target(provider, ""), exchange.client, UNCHANGED, None, delays_commit=False)
     upload = _upload(exchange, is_chunked) if request.body_exists else None
     result = await send(pipe, outbound, on_own_credential=is_own, upload=upload)
-    conclude(exchange, result)
+    conclude(exchange, exchange.client, result)
     if result is COMPLETED and pipe.status >= 400:
         exchange.record.outcome = "upstream-error"
 
@@ -73,6 +75,7 @@ async def pass_through(exchange: Exchange, provider: Provider) -> None:
 async def _upload(exchange: Exchange, is_chunked: bool) -> AsyncIterator[Buffer]:
     while not exchange.request.content.at_eof():
         if chunk := await read_chunk(exchange):
+            await exchange.admit_again()
             yield b"%x\r\n%b\r\n" % (len(chunk), chunk) if is_chunked else chunk
     if is_chunked:
         yield b"0\r\n\r\n"

@@ -1,5 +1,6 @@
 """One Messages request, from its body to the end of the one message that answers it."""
 
+from proxy.messages.errors import Limited
 from proxy.messages.outline.read import MisfitError
 from proxy.routing.policy.plan import Ask
 from proxy.routing.table import Route
@@ -18,9 +19,13 @@ async def tell(turn: Turn) -> Result:
     """The whole story. Each step may raise `ApiError`, and `Exchange` records whatever comes of it."""
     for target in turn.targets:
         visit = turn.visit(target)
-        result = await visit.send()
-        while isinstance(result, Refused) and await visit.heals(result):
+        try:
             result = await visit.send()
+            while isinstance(result, Refused) and await visit.heals(result):
+                result = await visit.send()
+        except Limited as refusal:
+            turn.pass_over(refusal)
+            continue
         if not isinstance(result, Failure):
             break
         result = visit.verdict(result)
@@ -39,17 +44,23 @@ async def serve_messages(exchange: Exchange) -> None:
     turn = await _open(exchange)
     if turn is not None:
         with turn:
-            conclude(exchange, turn.seen_by_client(await tell(turn)))
+            conclude(exchange, exchange.client, turn.seen_by_client(await tell(turn)))
 
 
 async def _open(exchange: Exchange) -> Turn | None:
-    """Its own frame, so that only the turn holds the body while the answer streams."""
+    """Read the body and build the turn.
+
+    This is a separate function so that no local variable keeps the body during the stream.
+    """
+    is_uploading = not exchange.request.content.is_eof()
     body = await read_body(exchange)
+    if is_uploading:
+        await exchange.admit_again()
     try:
         return Turn(exchange, exchange.client, *await read_ask(exchange, body))
     except MisfitError as error:
         problem = str(error)
-    conclude(exchange, await forward_misfit(exchange, body, problem))
+    conclude(exchange, exchange.client, await forward_misfit(exchange, body, problem))
     return None
 
 

@@ -3,7 +3,7 @@
 import time
 from typing import Self
 
-from proxy.messages.errors import ApiError
+from proxy.messages.errors import ApiError, Limited
 from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE
 from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
 from proxy.routing.conversation import conversation_id
@@ -19,7 +19,18 @@ from proxy.serve.turn.visit import Visit
 
 
 class Turn:
-    __slots__ = ("_cools", "_failures", "_is_own", "_recall", "client", "exchange", "last", "retention", "targets")
+    __slots__ = (
+        "_cools",
+        "_failures",
+        "_is_own",
+        "_limited",
+        "_recall",
+        "client",
+        "exchange",
+        "last",
+        "retention",
+        "targets",
+    )
 
     def __init__(self, exchange: Exchange, client: ClientStream, ask: Ask, route: Route) -> None:
         """`client` is the exchange's own, unless this is a question to the proxy's Advisor."""
@@ -37,6 +48,7 @@ class Turn:
         )
         self._cools = len(route.targets) > 1
         self._failures: list[Refused | Broken] = []
+        self._limited: Limited | None = None
         self.last: Visit | None = None
         in_flight = exchange.body_room if is_clients else Lease(runtime.in_flight, record.owner)
         self.retention = Retention(ask, in_flight, Lease(runtime.kept, record.owner))
@@ -48,7 +60,7 @@ class Turn:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         record = self.exchange.record
-        self.client.on_commit = None
+        self.client.on_commit = self._limited = None
         self.exchange.timed.remove(self)
         if self.last is not None:
             self.last.close()
@@ -60,29 +72,36 @@ class Turn:
     def visit(self, target: Target) -> Visit:
         if self.last is not None:
             self.last.close()
-        holds = len(self.targets) > 1 or self.client.reply is None
+        delays_commit = len(self.targets) > 1 or self.client.reply is None
         is_own = self._is_own and target.provider.is_default
-        self.last = Visit(self.exchange, self.client, self.retention, self._recall, target, holds, is_own)
+        self.last = Visit(self.exchange, self.client, self.retention, self._recall, target, delays_commit, is_own)
         return self.last
 
     def fails_over(self, failure: Refused | Broken) -> bool:
         """Whether this failure calls for the next target. If so, this one cools for whomever the failure concerns."""
-        cause = failover_cause(failure.status, failure.cause)
+        status = 402 if isinstance(failure, Refused) and failure.is_out_of_money else failure.status
+        cause = failover_cause(status, failure.cause)
         if not cause or not self._cools or self.client.state is not State.WAITING:
             return False
         assert self.last is not None
         target = self.last.target
         # A 400 is the request's own fault, and a lost thread concerns one conversation.
-        if failure.status != 400 and not (failure.status == 404 and self.retention.ask.outline.envelope.has_thread):
+        if status != 400 and not (status == 404 and self.retention.ask.outline.envelope.has_thread):
             seconds = retry_after(failure.headers, self.exchange.table.server.cooldown_seconds)
-            self._recall.cool(target, self._reach_of(failure, self.last), seconds, self._is_own)
+            self._recall.cool(target, self._reach_of(failure, status, self.last), seconds, self._is_own)
         if target is not self.targets[-1]:
             self.exchange.record.count("failovers", target.provider.name, cause)
         self._failures.append(failure)
         return True
 
+    def pass_over(self, refusal: Limited) -> None:
+        """The key's budget does not reach to this target. A later one may cost it nothing."""
+        self._limited = self._limited or refusal
+
     def most_useful_failure(self) -> Refused | Broken:
-        """Of equally useful ones, the last."""
+        """Of equally useful ones, the last. A budget's refusal is raised if no target could be tried."""
+        if self._limited is not None and not self._failures:
+            raise self._limited
         return max(reversed(self._failures), key=lambda failure: failure.usefulness)
 
     def seen_by_client(self, result: Result) -> Result:
@@ -102,15 +121,16 @@ class Turn:
             client.kept = None
             self.retention.let_go()
 
-    def _reach_of(self, failure: Refused | Broken, visit: Visit) -> Reach:
+    def _reach_of(self, failure: Refused | Broken, status: int, visit: Visit) -> Reach:
         """An answer that is too large, or too long in coming unstreamed, says more of the request than the target."""
         is_slow = failure.cause == "timeout" and not self.retention.ask.outline.envelope.stream
         if is_slow or (visit.leg is not None and visit.leg.is_too_large):
             return Reach.CALLER
-        return reach_of(401 if failure.cause == "auth" else failure.status)
+        return reach_of(401 if failure.cause == "auth" else status)
 
     def _on_commit(self) -> None:
         self.retention.commit()
+        self.exchange.has_begun |= self.client.reply is not None
         if self.client.form is Form.EVENTS:
             self.exchange.record.first_byte = time.monotonic() - self.exchange.record.started
             self.client.kept = None if self.retention.need is Need.NOTHING else bytearray()

@@ -6,11 +6,14 @@ from functools import partial
 from typing import TypeVar
 
 from proxy.messages.errors import read_error
+from proxy.messages.estimate import demand_of
+from proxy.messages.reasons import ADVISOR_FORWARDED
 from proxy.messages.repairs import healing
 from proxy.messages.stream.joiner import Joiner
 from proxy.messages.stream.message import Json
 from proxy.messages.wire.headers import JSON
 from proxy.money.cache.fingerprint import fingerprint
+from proxy.routing.policy.advisor import Ruling
 from proxy.routing.policy.plan import Plan, plan_attempt, sending
 from proxy.routing.providers.base import Outbound
 from proxy.routing.state.recall import Recall
@@ -20,21 +23,38 @@ from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.results import COMPLETED, Broken, Refused, Result
-from proxy.serve.turn.metering import send_metered
+from proxy.serve.relay.send import send
 from proxy.serve.turn.retention import Need, Retention
-from proxy.serve.turn.summary import Summary
 
 _MOST_HEALS = 2
 # Past either, mending or translating a request could take the loop for more than a few milliseconds.
 _MANY_BLOCKS, _LARGE_BODY = 2000, 1024 * 1024
+# The kind of body, the Advisor's ruling, the reason codes and the repairs. A plan itself would keep the body.
+_Decided = tuple[str, Ruling | None, list[str], dict[str, int]]
 _Value = TypeVar("_Value")
 
 
 class Visit:
     __slots__ = (
-        "_client", "_exchange", "_fingerprint", "_heals", "_holds", "_is_accepted", "_is_large", "_is_own",
-        "_lesson_key", "_lessons", "_recall", "_refusals", "_retention", "_wants_pause", "allowance",
-        "joiner", "leg", "summary", "target",
+        "_client",
+        "_decided",
+        "_delays_commit",
+        "_exchange",
+        "_fingerprint",
+        "_heals",
+        "_is_accepted",
+        "_is_large",
+        "_is_own",
+        "_lesson_key",
+        "_lessons",
+        "_recall",
+        "_refusals",
+        "_retention",
+        "_wants_pause",
+        "allowance",
+        "joiner",
+        "leg",
+        "target",
     )  # fmt: skip
 
     def __init__(
@@ -44,12 +64,15 @@ class Visit:
         retention: Retention,
         recall: Recall,
         target: Target,
-        holds: bool,
+        delays_commit: bool,
         is_own: bool,
     ) -> None:
-        """`holds`: there is something to do about an early error. `is_own`: it runs on the caller's credential."""
+        """`delays_commit`: wait for the first content, so that an early error can still fail over.
+
+        `is_own`: it runs on the caller's credential.
+        """
         self._exchange, self._client, self._retention, self._recall = exchange, client, retention, recall
-        self.target, self._holds, self._is_own = target, holds, is_own
+        self.target, self._delays_commit, self._is_own = target, delays_commit, is_own
         outline = retention.ask.outline
         self._is_large = len(outline.body) > _LARGE_BODY or outline.size > _MANY_BLOCKS
         self._lessons = recall.lessons(target, outline)
@@ -59,7 +82,7 @@ class Visit:
         self._is_accepted = self._wants_pause = False
         self.joiner = Joiner(exchange.table.largest_event)
         self.leg: Leg | None = None
-        self.summary: Summary | None = None  # of the latest plan for the first leg
+        self._decided: _Decided | None = None  # by the latest plan for the first leg
 
     async def send(self, so_far: Json | None = None) -> Result:
         """The first leg, or with the message so far a later one."""
@@ -72,27 +95,28 @@ class Visit:
             return COMPLETED
         leg = self.leg = Leg(
             exchange,
-            self.target.provider,
+            self.target,
             self._client,
             request.decoder,
             None if ask.counts_tokens else self.joiner,
-            holds=self._holds or so_far is not None,
+            delays_commit=self._delays_commit or so_far is not None,
             streams=ask.outline.envelope.stream,
         )
-        max_tokens = ask.outline.envelope.max_tokens
+        demand = demand_of(ask.outline)
         del ask, plan  # this frame lasts as long as the stream
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
         purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
+        purpose = "advisor" if self._client.reply is None else purpose
         try:
-            return await send_metered(leg, request, self.target, purpose, max_tokens, on_own_credential=self._is_own)
+            return await send(leg, request, purpose, on_own_credential=self._is_own, demand=demand)
         finally:
             self._is_accepted |= leg.is_committed or (leg.status == 200 and self._recall.counts_tokens)
 
     async def heals(self, refused: Refused) -> bool:
         """Whether the refusal taught something with which to send again."""
         plan = self._retention.plan
-        if plan is None or self._client.state is not State.WAITING:
+        if plan is None or self._client.state is not State.WAITING or refused.is_out_of_money:
             return False
         self._refusals.append(refused)
         error, is_repeat = read_error(refused.body), self._is_repeat(refused)
@@ -116,8 +140,8 @@ class Visit:
         """What to make known of this target. If a heal changed nothing, that is its first error."""
         if isinstance(failure, Refused) and self._is_repeat(failure):
             failure = self._refusals[0]
-        if self.summary is not None and self._client.state is State.WAITING:
-            self._announce(self.summary.reasons_if(self._heals, accepted=False))
+        if self._decided is not None and self._client.state is State.WAITING:
+            self._announce(self._reasons(accepted=False))
         failure.reasons = self._client.reasons
         return failure
 
@@ -138,9 +162,9 @@ class Visit:
                 self._recall.remember(self._lesson_key, self._lessons)
         for cause in self._heals:
             record.count("heals", cause, "healed" if self._is_accepted else "failed")
-        if self.summary is None or self._client.reply is None:
+        if self._decided is None or self._client.reply is None:
             return
-        self.summary.record(record, self._heals, accepted=self._is_accepted)
+        self._record_decisions(self._decided)
         if self._is_accepted:
             record.fingerprint = self._fingerprint
             for outcome in joiner.blocks.outcomes:
@@ -157,10 +181,10 @@ class Visit:
             exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
         if is_first:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
-            self.summary = Summary.of(plan)
+            self._decided = plan.request.kind, plan.ruling, plan.reasons, plan.repairs
             if client.reply is not None:
                 exchange.record.provider = self.target.provider.name
-                self._announce(self.summary.reasons_if(self._heals, accepted=True))
+                self._announce(self._reasons(accepted=True))
         self.allowance = plan.ruling.allowance if plan.ruling else None
         self._wants_pause = client.reply is not None and self._would_continue(plan)
         need = Need.ADVISOR if plan.watch.intercepts else Need.PAUSE if self._wants_pause else Need.NOTHING
@@ -195,6 +219,29 @@ class Visit:
     def _is_repeat(self, refused: Refused) -> bool:
         first = self._refusals[0] if self._refusals else refused
         return first is not refused and healing.is_same_error(*(read_error(r.body).message for r in (first, refused)))
+
+    def _reasons(self, *, accepted: bool) -> list[str]:
+        assert self._decided is not None
+        if not self._heals:
+            return self._decided[2] and list(dict.fromkeys(self._decided[2]))
+        healed = [f"healed-{cause}" for cause in self._heals]
+        tried = healed if accepted else [f"heal-failed-{cause}" for cause in self._heals]
+        return list(dict.fromkeys([*(reason for reason in self._decided[2] if reason not in healed), *tried]))
+
+    def _record_decisions(self, decided: _Decided) -> None:
+        (body, ruling, reasons, repairs), record = decided, self._exchange.record
+        record.reasons += self._reasons(accepted=self._is_accepted)
+        record.count("bodies", body)
+        if ruling is not None and ruling.decision is not None:
+            record.count("advisor_decisions", ruling.decision)
+            if ruling.decision == ADVISOR_FORWARDED:
+                record.reasons.append(ADVISOR_FORWARDED)
+        for rule, blocks in repairs.items():
+            applied = "true" if rule in reasons else "false"
+            record.count("repairs", rule, applied)
+            record.count("repaired_blocks", rule, applied, amount=blocks)
+            if applied == "false":
+                record.reasons.append(f"observed:{rule}")
 
     def _announce(self, reasons: list[str]) -> None:
         is_replaced = CREDENTIAL_REPLACED in self._exchange.record.reasons

@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import shutil
 import sqlite3
 
 import pytest
@@ -25,12 +24,17 @@ def start(stack, witness, monkeypatch):
     monkeypatch.setattr(ledgers, "BATCH_SECONDS", 0.02)
     monkeypatch.setattr(sqlite, "_LOCK_WAIT_SECONDS", 0.2)
 
-    def start(location, most_bytes=None):
-        ledger = Ledger(Store(str(location), most_bytes), witness, 90)
+    def start(location):
+        ledger = Ledger(Store(str(location)), witness, 90)
         stack.push_async_callback(ledger.close)
         return ledger
 
     return start
+
+
+def add(ledger, rows):
+    for one in rows:
+        ledger.add(one)
 
 
 async def counts(ledger):
@@ -42,7 +46,7 @@ async def counts(ledger):
 async def test_processes_share_one_ledger(start, location):
     many = [start(location) for _ in range(3)]
     for ledger in many:
-        ledger.add([row(session="one") for _ in range(2100)])
+        add(ledger, [row(session="one") for _ in range(2100)])
     await asyncio.gather(*(ledger.flush() for ledger in many))
     assert await counts(many[0]) == (6300, 6300)
     assert (await many[1].read(lambda db: reports.sessions(db, {})))["sessions"][0]["turns"] == 6300
@@ -58,11 +62,11 @@ async def test_a_commit_whose_answer_was_lost_is_not_repeated(start, location, w
             yield
         raise UnavailableError("no answer")
 
-    ledger.add([row(), row()])
+    add(ledger, [row(), row()])
     with monkeypatch.context() as patch, pytest.raises(UnavailableError):
         patch.setattr(Database, "transaction", unanswered)
         await ledger.flush()
-    ledger.add([row()])
+    add(ledger, [row()])
     await ledger.flush()
     assert await counts(ledger) == (3, 3) and len(witness.rows) == 3
 
@@ -72,7 +76,7 @@ async def test_rows_wait_while_the_file_is_locked(start, tmp_path, witness):
     await counts(ledger)
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
-        ledger.add([row()])
+        add(ledger, [row()])
         assert await counts(ledger) == (0, 0)
         with pytest.raises(LedgerError):
             await ledger.write(lambda db: None)
@@ -84,7 +88,7 @@ async def test_rows_wait_while_the_file_is_locked(start, tmp_path, witness):
 async def test_rows_wait_while_the_disk_is_full(start, tmp_path, monkeypatch):
     ledger, usual = start(tmp_path / "ledger.db"), sqlite.Sqlite.begin
     await counts(ledger)
-    ledger.add([row(entry=b'{"id":"%b"}' % (b"x" * 5000)) for _ in range(50)])
+    add(ledger, [row(entry=b'{"id":"%b"}' % (b"x" * 5000)) for _ in range(50)])
     with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="full"):
         patch.setattr(sqlite.Sqlite, "begin", lambda db: (db.query("PRAGMA max_page_count = 1"), usual(db)))
         await ledger.flush()
@@ -94,11 +98,11 @@ async def test_rows_wait_while_the_disk_is_full(start, tmp_path, monkeypatch):
 
 async def test_rows_outlast_a_restart_of_postgres(start, postgres, witness):
     ledger = start(postgres.new_database())
-    ledger.add([row()])
+    add(ledger, [row()])
     await ledger.flush()
     await counts(ledger)
     with postgres.stopped("immediate"):
-        ledger.add([row()])
+        add(ledger, [row()])
         with pytest.raises(UnavailableError):
             await ledger.flush()
     await ledger.flush()
@@ -110,32 +114,30 @@ async def test_waiting_rows_are_bounded_and_drops_are_counted(start, tmp_path, w
     ledger = start(tmp_path / "ledger.db")
     for _ in range(2):
         for _ in range(30):
-            ledger.add([row()])
+            add(ledger, [row()])
         await ledger.flush()
     assert await counts(ledger) == (26, 26) and witness.drops == 34
 
 
-async def test_a_batch_that_can_never_be_written_does_not_block_the_next(start, location, witness):
+async def test_a_row_that_can_never_be_written_costs_no_other(start, location, witness):
     ledger = start(location)
-    for cost in (10**30, 1):
-        ledger.add([row(cost=cost)])
-        await ledger.flush()
-    assert await counts(ledger) == (1, 1) and witness.drops == len(witness.faults) == 1
-
-
-async def test_a_hook_may_hold_a_row_back_and_its_bug_costs_no_row(start, location, witness):
-    class Hook:
-        def write(self, db, rows):
-            for one in rows:
-                one.waits, one.miss = one.can_wait, Miss("expired", "idle", "", 5, 7)
-            if rows[0].key == "bug":
-                db.execute("SELECT * FROM absent")
-
-    ledger = start(location)
-    ledger.hooks = [Hook()]
-    ledger.add([row(key="bug", can_wait=True)])
+    add(ledger, [row(), row(cost=10**30), row()])
     await ledger.flush()
-    ledger.add([row(can_wait=True), row()])
+    assert await counts(ledger) == (2, 2) and witness.drops == len(witness.faults) == 1 and len(witness.rows) == 2
+
+
+async def test_the_diagnosis_may_hold_a_row_back_and_its_bug_costs_no_row(start, location, witness, monkeypatch):
+    def find_misses(db, rows):
+        for one in rows:
+            one.waits, one.miss = one.can_wait, Miss("expired", "idle", "", 5, 7)
+        if rows[0].key == "bug":
+            db.execute("SELECT * FROM absent")
+
+    ledger = start(location)
+    monkeypatch.setattr(ledgers.recent_turns, "find_misses", find_misses)
+    add(ledger, [row(key="bug", can_wait=True)])
+    await ledger.flush()
+    add(ledger, [row(can_wait=True), row()])
     await ledger.flush()
     assert await counts(ledger) == (2, 2) and len(witness.faults) == 1
     await ledger.close()
@@ -145,7 +147,7 @@ async def test_a_hook_may_hold_a_row_back_and_its_bug_costs_no_row(start, locati
 async def test_old_rows_go_and_their_daily_totals_stay(start, location, stack, monkeypatch):
     monkeypatch.setattr(writing, "_ROWS_IN_A_DELETION", 2)
     ledger = start(location)
-    ledger.add([*(row(f"2020-01-0{day} 12:00", session="old") for day in range(1, 8)), row(session="new")])
+    add(ledger, [*(row(f"2020-01-0{day} 12:00", session="old") for day in range(1, 8)), row(session="new")])
     stack.callback(asyncio.create_task(ledger.run()).cancel)
 
     async def is_pruned():
@@ -160,37 +162,15 @@ async def test_a_row_wakes_an_idle_writer(start, stack, tmp_path, witness):
     stack.callback(asyncio.create_task(ledger.run()).cancel)
     for count in 1, 2:
         await asyncio.sleep(0.2)
-        ledger.add([row()])
+        add(ledger, [row()])
         await eventually(lambda count=count: len(witness.rows) == count)
-
-
-async def test_the_private_ledger_keeps_to_its_size(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_ROWS_IN_A_DELETION", 150)
-    ledger = start(tmp_path / "ledger.db", 1_000_000)
-    for _ in range(40):
-        ledger.add([last := row(entry=b'{"id":"%b"}' % (b"x" * 1000)) for _ in range(100)])
-        await ledger.flush()
-    kept, counted = await counts(ledger)
-    assert 400 < kept < 1000 and counted == 4000
-    assert await ledger.read(lambda db: db.used_bytes()) < 1_300_000
-    assert await ledger.read(lambda db: reports.story(db, last.id))
-
-
-async def test_the_private_directory_may_be_lost(start, tmp_path, witness):
-    ledger = start(tmp_path / "private" / "ledger.db", 10**8)
-    for _ in range(2):
-        ledger.add([row()])
-        await ledger.flush()
-        assert await counts(ledger) == (1, 1)
-        shutil.rmtree(tmp_path / "private")
-    assert not witness.troubles
 
 
 async def test_a_flood_without_a_key_is_rationed(start, tmp_path, witness):
     ledger, refused = start(tmp_path / "ledger.db"), {"status": 401, "outcome": "rejected"}
-    ledger.add([row("2026-03-01 12:00", **refused) for _ in range(1500)])
+    add(ledger, [row("2026-03-01 12:00", **refused) for _ in range(1500)])
     assert await counts(ledger) == (1000, 1000)
     expired, upstreams = refused | {"key": "old"}, refused | {"outcome": "upstream-error"}
-    ledger.add([row("2026-03-01 12:00", **fields) for fields in (expired, upstreams, {})])
-    ledger.add([row("2026-03-01 12:02", **refused) for _ in range(10)])
+    add(ledger, [row("2026-03-01 12:00", **fields) for fields in (expired, upstreams, {})])
+    add(ledger, [row("2026-03-01 12:02", **refused) for _ in range(10)])
     assert await counts(ledger) == (1005, 1005)

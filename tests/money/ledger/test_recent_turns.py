@@ -9,15 +9,15 @@ import pytest
 
 from proxy.config.load import Source
 from proxy.messages.stream.message import assemble
-from proxy.messages.stream.usage import Spend
+from proxy.messages.stream.usage import LegUsage
 from proxy.messages.wire.sse import each_data
 from proxy.money.ledger import recent_turns
-from proxy.money.ledger.recent_turns import RecentTurns
 from proxy.money.ledger.rows import Miss, Row
 from proxy.money.prices import Prices
 from proxy.money.units import DAY, micros
 from proxy.routing.table import RoutingTable
 from tests.support.blocks import SONNET, human, marked, model, say
+from tests.support.ledgers import bill
 from tests.support.turns import TOOLS, step, turn_of, with_message
 
 CONFIG = Source().load(f"""
@@ -39,7 +39,7 @@ WRITES, MISSES = usage(write=N), usage(write=N + 500)
 
 
 class Agent:
-    """Each turn is a batch of a hook that has never run, as after a restart or on another replica."""
+    """Each turn is a batch of its own, as after a restart or on another replica."""
 
     def __init__(self, db):
         self.db, self.now, self._ids = db, 1_000_000.0, itertools.count()
@@ -48,13 +48,13 @@ class Agent:
         self.now += after
         turn = turn_of(request, TABLE, headers=headers)
         provider = turn.provider if turn else "first"
-        spends = [Spend(provider, SONNET, leg, opening=opening or leg, is_final=True) for leg in legs]
-        fields = {"turn": turn, "spends": spends, "first_byte": 1.0, "prices": PRICES} | fields
+        spends = [LegUsage(provider, SONNET, leg, opening=opening or leg, is_final=True) for leg in legs]
+        fields = {"fingerprint": turn, "bill": bill(PRICES, spends), "first_byte": 1.0} | fields
         return Row(micros(self.now), str(next(self._ids)), **fields)
 
     def write(self, *rows):
         with self.db.transaction():
-            RecentTurns().write(self.db, rows)
+            recent_turns.find_misses(self.db, rows)
         return [row.miss for row in rows]
 
     def send(self, *arguments, **options):
@@ -116,7 +116,7 @@ def test_a_turn_sent_before_the_last_was_answered_is_no_miss(agent):
 
 
 def test_a_turn_that_was_not_answered_is_no_predecessor(agent):
-    agent.send(step(2), WRITES, spends=[Spend("first", SONNET, WRITES)])
+    agent.send(step(2), WRITES, bill=bill(PRICES, [LegUsage("first", SONNET, WRITES)]))
     assert agent.send(step(2), WRITES) is None
 
 
@@ -207,12 +207,12 @@ def test_a_quick_turn_waits_for_another_workers_batch(agent, monkeypatch):
 def test_what_is_kept_is_bounded_in_age_and_size(agent, monkeypatch):
     for day in range(10):
         agent.send(step(1), WRITES, headers={"session-id": str(day)}, after=DAY / 1e6)
-    RecentTurns().prune(agent.db, 0)
+    recent_turns.prune(agent.db, 0)
     assert agent.kept() == 8
-    RecentTurns().prune(agent.db, micros(agent.now) - 4 * DAY)
+    recent_turns.prune(agent.db, micros(agent.now) - 4 * DAY)
     assert agent.kept() == 5
     monkeypatch.setattr(recent_turns, "_MOST_BYTES", agent.db.query("SELECT MAX(size) FROM turns")[0][0] * 2)
-    RecentTurns().prune(agent.db, 0)
+    recent_turns.prune(agent.db, 0)
     assert agent.kept() == 2 and agent.send(step(2), MISSES, headers={"session-id": "9"})
 
 
@@ -228,7 +228,7 @@ def test_no_recorded_conversation_misses(agent):
         opening = json.loads(next(iter(each_data(response))))["message"] if exchange["stream"] else message
         headers = {"session-id": session}
         row = agent.row(exchange["request"].encode(), message["usage"], opening=opening["usage"], headers=headers)
-        turns[row.turn and row.turn.thread] += 1
+        turns[row.fingerprint and row.fingerprint.thread] += 1
         if miss := agent.write(row)[0]:
             misses[exchange["name"]] = miss
     assert misses == {} and agent.kept() and sum(count > 1 for count in turns.values()) > 10

@@ -4,10 +4,12 @@ import json
 import pytest
 
 from proxy.messages.errors import ApiError
+from proxy.money.bills import Bill
 from proxy.money.ledger import reports
-from proxy.money.ledger.rows import Charge, Miss
+from proxy.money.ledger.rows import Miss
 from proxy.money.ledger.sheets import as_csv
 from proxy.money.ledger.writing import write_rows
+from proxy.money.usage import Pass
 from tests.support.ledgers import row
 
 HOSTILE = "=1+1'; DROP TABLE requests; -- %_?"
@@ -16,7 +18,7 @@ HOSTILE = "=1+1'; DROP TABLE requests; -- %_?"
 @pytest.fixture
 def rows(db):
     advised = row("2026-03-02 09:00", key="ana", team="pay", session="s-two", agent="helper")
-    advised.charges = [*advised.charges, Charge("second", "opus", "advisor", 1, 2, 3, 4, 5_000_000), *advised.charges]
+    advised.bill.passes += [Pass("second", "opus", 1, 2, 3, 4, role="advisor", cost=5_000_000), *advised.bill.passes]
     rows = [
         row("2026-03-01 10:00", key="ana", team="pay", session="s-one", upstream_ids=["req_a"]),
         row(
@@ -30,7 +32,11 @@ def rows(db):
         row("2026-03-03 08:00", key="ci", session=HOSTILE, is_own=True, events=[("heals", ("thinking", "healed"), 1)]),
         row("2026-03-03 20:00", key="ana", team="pay", session="s-one", outcome="cut", upstream_ids=["req_b", "req_c"]),
         row(
-            "2026-03-04 01:00", outcome="rejected", status=401, charges=[], events=[("repairs", ("tool-id", "true"), 1)]
+            "2026-03-04 01:00",
+            outcome="rejected",
+            status=401,
+            bill=Bill(),
+            events=[("repairs", ("tool-id", "true"), 1)],
         ),
     ]
     write_rows(db, rows[3:])
@@ -49,7 +55,7 @@ def ids(entries):
 
 def test_usage_adds_up_the_same_by_anything(db, rows):
     [total] = reports.usage(db, {})
-    assert list(total.values()) == [6, 2, 1, 61, 122, 3, 4, 0.011, 0.0005]
+    assert list(total.values()) == [6, 2, 1, 61, 122, 3, 4, 0.011, 0.0005, 0]
     for name in reports.DIMENSIONS:
         found = reports.usage(db, {"by": name})
         assert {column: pytest.approx(sum(one[column] for one in found)) for column in total} == total

@@ -4,11 +4,13 @@ from datetime import datetime
 
 import pytest
 
-from proxy.money.ledger.periods import period_at
+from proxy.money.bills import Bill
 from proxy.money.ledger.reservations import LAPSE_SECONDS, BudgetScope, Claim, Holder, ReservationRequest, Spending
-from proxy.money.ledger.rows import Charge, Row
-from proxy.money.ledger.writing import write_rows
-from proxy.money.units import DAY
+from proxy.money.ledger.rows import Row
+from proxy.money.ledger.writing import delete_oldest, write_rows
+from proxy.money.units import DAY, period_at
+from proxy.money.usage import Pass
+from tests.support.ledgers import row
 
 KEY, SESSION = BudgetScope("ana", 20_000), BudgetScope("ana", 0, "s")
 
@@ -50,8 +52,8 @@ def test_a_hold_lasts_while_it_is_renewed_and_no_longer(db):
 
 def test_spend_is_summed_from_a_periods_first_day_and_late_rows_are_found(db):
     def spend(day, cost, key="ana", is_own=False):
-        charge = Charge("p", "m", "executor", cost=cost, is_own=is_own)
-        write_rows(db, [Row(day * DAY, "id", key, session="s", charges=[charge])])
+        charge = Pass("p", "m", cost=cost, is_own=is_own)
+        write_rows(db, [Row(day * DAY, "id", key, session="s", bill=Bill([charge]))])
 
     for day, cost in (19_999, 1), (20_000, 10), (20_008, 100), (20_009, 1000):
         spend(day, cost)
@@ -78,3 +80,13 @@ def test_periods_follow_the_calendar_in_utc(moment, length, first, end):
     period = period_at(datetime.fromisoformat(moment).timestamp(), length)
     assert period.first_day * 86400 == datetime.fromisoformat(f"{first}T00:00Z").timestamp()
     assert period.end == datetime.fromisoformat(f"{end}T00:00Z")
+
+
+def test_guesses_count_and_a_sessions_spend_outlives_its_rows(db):
+    for key in "ana", "bo":
+        write_rows(db, [row("2026-03-01 12:00", key=key, session="s", cost=cost, unpriced=7) for cost in (0, 100)])
+    others = BudgetScope("bo", 0, "s")
+    assert Spending().read(db, [KEY, SESSION, others], 2e9) == {KEY: 114, SESSION: 114, others: 114}
+    delete_oldest(db, 30_000 * DAY, lambda key: key == "ana")
+    write_rows(db, [row(key="ana", session="s", cost=1)])
+    assert Spending().read(db, [KEY, SESSION, others], 2e9) == {KEY: 115, SESSION: 115, others: 0}

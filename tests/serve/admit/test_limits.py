@@ -108,7 +108,7 @@ async def test_a_spent_budget_is_a_final_refusal_that_says_when_it_resets(start,
     assert math.isnan(await proxy.metric("budget_remaining_usd", key="daily"))
 
 
-async def test_a_budget_counts_earlier_spend_and_follows_edits_and_the_calendar(start, upstream, monkeypatch):
+async def test_a_budget_counts_earlier_spend_and_follows_edits_and_the_calendar(start, upstream):
     proxy = await start()
     upstream.will(billed())
     assert await send(proxy, "open") == "ok"
@@ -117,8 +117,7 @@ async def test_a_budget_counts_earlier_spend_and_follows_edits_and_the_calendar(
         assert await send(proxy, "open") == expected
     upstream.will(*[billed()] * 4)
     assert [await send(proxy, "daily") for _ in range(5)][3:] == ["ok", "billing_error"]
-    today = budgets.period_at
-    monkeypatch.setattr(budgets, "period_at", lambda at, length: today(at + 86400, length))
+    proxy.runtime.clock = lambda: time.time() + 86400
     assert await send(proxy, "daily") == "ok"
 
 

@@ -47,7 +47,8 @@ def test_a_request_is_let_in_exactly_when_it_was_told_to_return(clock):
 
 def test_tokens_past_the_rate_are_paid_back_and_the_longest_wait_is_told(clock):
     rates, key = Rates(Tally(1), 0), Key(tokens_per_minute=1000, requests_per_minute=1)
-    rates.leave(rates.enter("k", key), "k", key, 2499)
+    rates.leave(rates.enter("k", key))
+    rates.add_tokens("k", key, 2499)
     assert refusal(rates, key) == ("tokens", 90)
     clock.now += 90.001
     assert refusal(rates, key) is None
@@ -57,7 +58,7 @@ def test_a_refusal_uses_up_no_other_limit(clock):
     rates, key = Rates(Tally(1), 0), Key(max_streams=1, requests_per_minute=2)
     place = rates.enter("k", key)
     assert [refusal(rates, key) for _ in range(3)] == [("streams", 1)] * 3
-    rates.leave(place, "k", key, 0)
+    rates.leave(place)
     assert refusal(rates, key) is None
 
 

@@ -1,0 +1,49 @@
+"""What an upstream request is made on behalf of. It has no socket, so it need not be a client's request."""
+
+from typing import Protocol
+
+from proxy.messages.wire.headers import Caller
+from proxy.money.prices import Prices
+from proxy.net.pool import Pool
+from proxy.observe.record import Record
+from proxy.routing.table import RoutingTable, Scope
+from proxy.serve.admit.capacity import Capacity, Lease
+from proxy.serve.admit.limits import Ticket
+
+
+class Timed(Protocol):
+    def tick(self, now: float) -> None: ...
+
+
+class Services(Protocol):
+    """The parts of a worker that its upstream requests use."""
+
+    table: RoutingTable
+    prices: Prices
+    pool: Pool
+    in_flight: Capacity
+
+
+class Context:
+    """Who is calling, the config in force, the record and the claim on the key's limits."""
+
+    __slots__ = ("_answer_room", "caller", "has_begun", "record", "scope", "services", "table", "ticket", "timed")
+
+    def __init__(self, services: Services, caller: Caller, scope: Scope, record: Record) -> None:
+        self.services, self.table, self.caller, self.scope, self.record = (
+            services,
+            services.table,
+            caller,
+            scope,
+            record,
+        )
+        self.ticket: Ticket | None = None
+        self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
+        self.has_begun = False  # the client has part of its answer, which no budget cuts
+        self._answer_room: Lease | None = None
+
+    def hold_answer(self, size: int) -> bool:
+        """Count so many bytes of the answer as being in memory. False if there is no room for them."""
+        room = self._answer_room = self._answer_room or Lease(self.services.in_flight, self.record.owner)
+        room.force(size)
+        return not room.is_crowding
