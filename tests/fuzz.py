@@ -152,7 +152,7 @@ def frames(data):
 def sessions(data):
     """A session file is refused or mended, and mending it again changes nothing."""
     with contextlib.suppress(ApiError):
-        once, _ = mend_session(data)
+        once = mend_session(data).content
         assert mend_session(once)[0] == once
 
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from proxy.app.admin.api import serve_api, serve_console
+from proxy.app.admin.api import bears_token, serve_api, serve_console
 from proxy.app.edits.store import Edit
 from proxy.config.urls import is_loopback
 from proxy.messages.errors import ApiError
@@ -28,9 +28,13 @@ class Settings(Protocol):
     def is_behind(self) -> bool:
         """Another worker has written the config."""
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether callers need a key depends on a ledger that has not been read yet."""
+
     async def reload(self) -> None: ...
 
-    async def edit(self, edit: Edit) -> None: ...
+    async def edit(self, edit: Edit, key: str | None = None) -> None: ...
 
 
 class Routes:
@@ -49,7 +53,7 @@ class Routes:
 
     async def handle_metrics_port(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(self._runtime, request, request.path)
-        await exchange.run(partial(_own_page, serves_metrics=True), is_traffic=False)
+        await exchange.run(partial(_own_page, serves_metrics=True, is_trusted=True), is_traffic=False)
         return cast(web.StreamResponse, exchange.reply)
 
     def _pick(self, request: web.BaseRequest, path: str) -> tuple[Handler, bool]:
@@ -57,8 +61,11 @@ class Routes:
         if path in _OWN_PAGES:
             return partial(_own_page, serves_metrics=not self._has_metrics_port), False
         is_admin = path.startswith(("/api/", "/console/")) or path == "/console"
-        if self._runtime.table.is_local_only and not _is_local(request, may_be_own_page=is_admin):
-            return _not_local, True
+        if self._runtime.table.is_local_only:
+            if not _is_local(request, may_be_own_page=is_admin):
+                return _not_local, True
+            if not is_admin and self._settings.is_undecided:
+                return _undecided, True
         if path in (MESSAGES, COUNT_TOKENS):
             return serve_messages if request.method == "POST" else _wrong_method, True
         if is_admin:
@@ -68,13 +75,14 @@ class Routes:
         return serve_other_path, True
 
 
-async def _own_page(exchange: Exchange, *, serves_metrics: bool) -> None:
+async def _own_page(exchange: Exchange, *, serves_metrics: bool, is_trusted: bool = False) -> None:
     runtime, path, send = exchange.runtime, exchange.record.path, exchange.client.send
     runtime.open.discard(exchange)  # a probe is neither counted nor waited for
     if path == "/metrics" and serves_metrics:
         runtime.recorder.flush()
         runtime.update_gauges()
-        send(200, [(b"content-type", CONTENT_TYPE)], await asyncio.to_thread(runtime.metrics.render))
+        page = await asyncio.to_thread(runtime.metrics.render, by_key=is_trusted or bears_token(exchange))
+        send(200, [(b"content-type", CONTENT_TYPE)], page)
     elif path == "/readyz" and runtime.is_draining:
         send(503, JSON, b'{"status":"draining"}')
     elif path in ("/healthz", "/readyz"):
@@ -92,6 +100,15 @@ async def _not_local(exchange: Exchange) -> None:
         403,
         "This proxy holds a provider's key and has no client keys, so it refuses requests with an Origin header "
         "or a Host other than loopback. Add a client key with `seamline key NAME`.",
+    )
+
+
+async def _undecided(exchange: Exchange) -> None:
+    raise ApiError(
+        503,
+        "This proxy cannot read its ledger yet, which says whether callers need a client key. Try again, "
+        "or set server.require_key.",
+        headers=[(b"retry-after", b"1")],
     )
 
 

@@ -44,6 +44,9 @@ class Source:
     def read(self) -> str:
         return "" if self.path is None else _read_text(self.path, str(self.path))
 
+    def decode(self, data: bytes) -> str:
+        return _decode(data, str(self.path))
+
     def load(self, text: str | None = None) -> Config:
         """The result always names a ledger."""
         text = self.read() if text is None else text
@@ -114,10 +117,14 @@ def _convert(document: dict[str, Any]) -> Config:
 
 def _read_text(path: Path, label: str) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return _decode(path.read_bytes(), label)
     except OSError as error:
         raise ConfigError(f"{label}: cannot be read: {error.strerror}.") from None
+
+
+def _decode(data: bytes, label: str) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise ConfigError(f"{label}: is not UTF-8 text. Save it as UTF-8.") from None
 

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess, values
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, multiprocess, values
 
 from proxy.config.schema import Config
 from proxy.messages.reasons import ADVISOR_DECISIONS
@@ -29,7 +30,10 @@ _MOST_MODELS = 100
 _MOST_UNLISTED, _MOST_UNLISTED_EACH = 60, 20
 _FOLDER = "metrics"  # the library takes every .db file there for one of its own
 _FILE_BYTES = 256 * 1024  # more than a worker's files need at the start
-_CONFIGURED, _KEYS = ("<provider>",), ("<key>",)  # these stand for the names in the config
+_CONFIGURED = ("<provider>",)  # stands for the names in the config
+# Series that name a key are kept in files of their own, which a plain scrape need not read. The library has one file
+# for each kind of metric, so a key's counters are stored as gauges that add up, and no other gauge has these modes.
+_FILES_BY_KEY = ("gauge_sum_", "gauge_livemostrecent_")
 _BY_CAUSE: dict[str, Iterable[str]] = {"cause": causes.CAUSES, "by": causes.CULPRITS}
 _BY_RULE: dict[str, Iterable[str]] = {"rule": RULE_NAMES, "applied": ("true", "false")}
 _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
@@ -47,8 +51,8 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "task_restarts": ("Background tasks that died and were started again.", {}),
     "log_dropped": ("Log lines dropped because nothing read them.", {}),
     "ledger_dropped": ("Ledger rows dropped because the store took none.", {}),
-    "cost_usd": ("Dollars spent.", {"key": _KEYS, "provider": _CONFIGURED, "model": (OTHER,)}),
-    "limited": ("Requests refused by a key's limit.", {"key": _KEYS, "limit": labels.LIMITS}),
+    "cost_usd": ("Dollars spent.", {"key": (OTHER,), "provider": _CONFIGURED, "model": (OTHER,)}),
+    "limited": ("Requests refused by a key's limit.", {"key": (OTHER,), "limit": labels.LIMITS}),
     "cache_misses": ("Turns that missed the prompt cache.", _BY_CAUSE),
     "cache_lost_usd": ("Dollars that those misses cost.", _BY_CAUSE),
     "tokens": (
@@ -61,8 +65,16 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
         },
     ),
 }
+_BY_KEY = [name for name, (_, choices) in _COUNTERS.items() if "key" in choices]  # `key` is their first label
 _WAITS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _OVERHEADS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5)
+
+
+class _Page(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class Metrics:
@@ -82,7 +94,15 @@ class Metrics:
             name: Counter(f"seamline_{name}_total", text, list(choices), registry=registry)
             for name, (text, choices) in _COUNTERS.items()
         }
-        self._children: dict[tuple[str, tuple[str, ...]], Counter] = {}
+        by_key = self._registry_by_key = CollectorRegistry()
+        self._counters_by_key = {
+            name: Gauge(f"seamline_{name}_total", text, list(choices), registry=by_key, multiprocess_mode="sum")
+            for name, (text, choices) in _COUNTERS.items()
+            if name in _BY_KEY
+        }
+        self._children: dict[tuple[str, tuple[str, ...]], tuple[Counter | Gauge, ...]] = {}
+        self._providers: tuple[str, ...] = (OTHER,)
+        self._started_keys: set[str] = set()
         self._models: set[str] = set()
         self._listed: set[str] = set()
         self._unlisted: list[int] = []  # for each such name, the caller who brought it
@@ -107,46 +127,62 @@ class Metrics:
             "seamline_budget_remaining_usd",
             "What is left of a key's budget.",
             ["key"],
-            registry=registry,
+            registry=by_key,
             multiprocess_mode="livemostrecent",
         )
         self.budget = Gauge(
-            "seamline_budget_usd", "A key's budget.", ["key"], registry=registry, multiprocess_mode="livemostrecent"
+            "seamline_budget_usd", "A key's budget.", ["key"], registry=by_key, multiprocess_mode="livemostrecent"
         )
         self.loop_lag = Gauge(
             "seamline_loop_lag_seconds", "The worst recent timer delay.", registry=registry, multiprocess_mode="livemax"
         )
 
     def use(self, config: Config, priced: Iterable[str]) -> None:
-        """Start every series at zero: a rate misses the first event of one that did not exist before it."""
+        """Start series at zero, since a rate misses the first event of a new one. `observe` starts each key's."""
         targets = [
             config.advisor.model or "",
             *(target for combo in config.combos.values() for target in combo.targets),
         ]
         self._listed = {*priced, *config.prices, *targets, *(target.partition("/")[2] for target in targets)}
-        names: dict[Iterable[str], Iterable[str]] = {
-            _CONFIGURED: (*config.providers, OTHER),
-            _KEYS: (*config.keys, OTHER),
-        }
-        for name, (_, choices) in _COUNTERS.items():
-            for combination in product(*(names.get(tuple(choice), choice) for choice in choices.values())):
-                self.count(name, combination, 0)
+        self._providers = (*config.providers, OTHER)
+        self._started_keys = {""}
+        for name in _COUNTERS:
+            self._start_series(name)
+
+    def _start_series(self, name: str, key: str = OTHER) -> None:
+        choices = [
+            (key,) if label == "key" else self._providers if choice is _CONFIGURED else choice
+            for label, choice in _COUNTERS[name][1].items()
+        ]
+        for combination in product(*choices):
+            self.count(name, combination, 0)
 
     def count(self, name: str, label_values: tuple[str, ...], amount: float = 1) -> None:
-        child = self._children.get((name, label_values))
-        if child is None:
+        children = self._children.get((name, label_values))
+        if children is None:
             try:
-                child = self._counters[name].labels(*label_values) if label_values else self._counters[name]
+                children = self._children[name, label_values] = self._series(name, label_values)
             except OSError:  # the file cannot grow
                 return
-            self._children[name, label_values] = child
-        child.inc(amount)
+        for child in children:
+            child.inc(amount)
+
+    def _series(self, name: str, label_values: tuple[str, ...]) -> tuple[Counter | Gauge, ...]:
+        """What one count adds to. A key's also adds to the sum over all keys, which a plain scrape shows."""
+        counter = self._counters[name]
+        if name in _BY_KEY:
+            return counter.labels(OTHER, *label_values[1:]), self._counters_by_key[name].labels(*label_values)
+        return (counter.labels(*label_values) if label_values else counter,)
 
     def observe(self, records: Sequence[tuple[Record, list[Tokens]]]) -> None:
         """A batch is added up first, since each increment of a counter takes a lock."""
         sums: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
         for record, tokens in records:
             sums["requests", (record.provider or OTHER, record.lane, record.outcome)] += 1
+            if record.key not in self._started_keys:
+                self._started_keys.add(record.key)
+                for name in _BY_KEY:
+                    self._start_series(name, record.key or OTHER)
             for name, label_values, amount in record.counts:
                 sums[name, label_values] += amount
             for spent in tokens:
@@ -178,14 +214,22 @@ class Metrics:
             self.count("tokens", (provider, model, role, kind), 0)
         return provider, model, role
 
-    def render(self) -> bytes:
+    def render(self, *, by_key: bool = True) -> bytes:
+        """Without `by_key` the page names no key: counters are summed under `other`, and budgets are left out."""
+        families = {family.name: family for family in self._collect(by_key=False)}
+        for family in self._collect(by_key=True) if by_key else ():
+            if (name := family.name.removesuffix("_total")) != family.name:
+                family.name, family.type = name, "counter"
+            families[name] = family
+        return prometheus_client.generate_latest(_Page(list(families.values())))
+
+    def _collect(self, *, by_key: bool) -> list[Metric]:
         if self._shared is not None:
             with contextlib.suppress(OSError, ValueError):  # with the files gone, this worker's own are still right
-                everyone = CollectorRegistry()
-                multiprocess.MultiProcessCollector(everyone, str(self._shared))  # type: ignore[no-untyped-call]
-                if page := prometheus_client.generate_latest(everyone):
-                    return page
-        return prometheus_client.generate_latest(self._registry)
+                files = [str(f) for f in self._shared.glob("*.db") if f.name.startswith(_FILES_BY_KEY) == by_key]
+                if families := list(multiprocess.MultiProcessCollector.merge(files)):  # type: ignore[no-untyped-call]
+                    return families
+        return list((self._registry_by_key if by_key else self._registry).collect())
 
 
 def _has_room(folder: Path) -> bool:

@@ -5,6 +5,7 @@ import tomllib
 import pytest
 import tomlkit
 
+from proxy.app.edits.folding import Folded
 from proxy.app.edits.tables import delete_table, write_table
 
 FORMS = {
@@ -15,6 +16,8 @@ FORMS = {
     "dotted": 'keys.a.key = "1"\n# About b\nkeys.b.key = "2"\n',
     "dotted below": '[keys]\na.key = "1"\n# About b\nb.key = "2"\n',
     "dotted apart": '[keys]\na.key = "1"\n# About b\nb.key = "2"\na.team = "x"\n',
+    "quoted": '  [ keys . "a" ] # [keys.b]\nkey = "1"\n# About b\n[keys."\\u0062"]\nkey = "2"\n',
+    "long values": '[keys.a]\nteam = """\n[keys.b]\n"""\npaths = [\n "]", # it\'s\n]\n# About b\n[keys.b]\nkey = "2"\n',
 }
 pytestmark = pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
 
@@ -35,3 +38,12 @@ def test_writing_changes_that_table_alone(text, name):
 @pytest.mark.parametrize(("gone", "left"), [("a", "b"), ("b", "a")])
 def test_deleting_removes_that_table_alone(text, gone, left):
     assert keys_of(delete_table(tomlkit.parse(text), "keys", gone)) == {left: keys_of(text)[left]}
+
+
+@pytest.mark.parametrize("name", ["a", "b", "new"])
+def test_hiding_the_other_keys_changes_no_edit(text, name):
+    edits = [lambda document: write_table(document, "keys", name, {"max_streams": 2}, lambda _: False)]
+    edits += [lambda document: delete_table(document, "keys", name)] if name != "new" else []
+    for edit in edits:
+        folded = Folded(text, name)
+        assert keys_of(folded.unfold(edit(tomlkit.parse(folded.text)))) == keys_of(edit(tomlkit.parse(text)))

@@ -1,5 +1,9 @@
 """The deployment files, as far as they can be checked with no container engine or cluster."""
 
+import asyncio
+import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +14,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from proxy.config.checks import check_exposure
 from proxy.config.load import Source
-from tests.support.proxies import program
+from tests.support.blocks import ask
+from tests.support.proxies import eventually, program
+from tests.support.upstream import streams
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -95,3 +101,18 @@ def test_systemd(tmp_path):
     unit = tmp_path / "seamline.service"
     unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/seamline", sys.prefix))
     assert "seamline.service" not in run("systemd-analyze", "verify", unit).stderr
+
+
+async def test_the_units_stop_waits_for_the_drain(spawn, upstream):
+    (line,) = re.findall(r"^ExecStop=(.*)", (DEPLOY / "seamline.service").read_text(), re.MULTILINE)
+    proxy = await spawn("--upstream", upstream.url, environ={"SEAMLINE_DRAIN_SECONDS": "60"})
+    go_on, steps = asyncio.Event(), streams("a")
+    upstream.will([*steps[:4], go_on, *steps[4:]])
+    posting = asyncio.create_task(proxy.post(ask(stream=True)))
+    await eventually(lambda: upstream.seen)
+    environ = {"MAINPID": str(proxy.process.pid), "PATH": os.defpath}
+    stop = await asyncio.create_subprocess_exec(*shlex.split(line.replace("$$", "$")), env=environ)
+    await eventually(lambda: "Draining" in proxy.log.read_text())
+    assert stop.returncode is None
+    go_on.set()
+    assert (await posting).message and await stop.wait() == 0 and await proxy.process.wait() == 0

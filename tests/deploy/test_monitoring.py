@@ -13,7 +13,7 @@ import yaml
 from proxy.observe.entry import Entry
 from proxy.observe.record import Attempt
 from tests.support.blocks import ADVISOR_TOOL, OPUS, ask, human, marked, model, say, searched, thought
-from tests.support.proxies import eventually, program
+from tests.support.proxies import ADMIN_TOKEN, eventually, program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/seamline.json").read_text())
@@ -71,6 +71,7 @@ def scrape(stack, tmp_path, unused_tcp_port):
 
     async def start(proxy):
         job = {"job_name": "seamline", "scrape_interval": "200ms", "static_configs": [{"targets": [proxy.url[7:]]}]}
+        job["authorization"] = {"credentials": ADMIN_TOKEN}
         (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
         address = f"127.0.0.1:{unused_tcp_port}"
         flags = "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"
@@ -119,8 +120,10 @@ async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_po
     # Each kind of event happens once, so a panel has data only if its counter was there at zero before.
     for request in MIXED_TRAFFIC:
         await proxy.post(request)
+    # The series of a key or a model are the exception: they start with its first request, so it takes a second.
     assert (await proxy.post(ask(), x_api_key="closed-secret")).status == 429
-    # A model's series are the exception: they start with its first answer, so it takes a second.
+    await eventually(lambda: values('seamline_limited_total{key="closed"} > 0'))
+    assert (await proxy.post(ask(), x_api_key="closed-secret")).status == 429
     await eventually(lambda: values('seamline_tokens_total{kind="cache_write"} > 0'))
     for system in ("Rules. ", "Rules. ", "Other rules. "):
         await proxy.post(ask(human(marked(say("Go"))), system=system * 2000), x_claude_code_session_id="s")

@@ -40,10 +40,18 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
 }
 
 
-async def serve_api(edit_config: EditConfig, exchange: Exchange) -> None:
+def bears_token(exchange: Exchange) -> bool:
+    """Whether the request may see what each key spends. This is the only place that compares a token."""
+    token = exchange.table.server.admin_token
     scheme, _, given = exchange.request.headers.get("authorization", "").partition(" ")
-    is_right = hmac.compare_digest(given.strip().encode(errors="replace"), _token(exchange).encode())
-    if not is_right or scheme.lower() != "bearer":
+    if token is None or scheme.lower() != "bearer":
+        return False
+    return hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+
+
+async def serve_api(edit_config: EditConfig, exchange: Exchange) -> None:
+    _check_is_on(exchange)
+    if not bears_token(exchange):
         raise ApiError(401, "The management API needs Authorization: Bearer with the admin token.")
     folder, slash, name = exchange.record.path.removeprefix("/api/").rstrip("/").partition("/")
     if folder + slash not in _ROUTES or "/" in name:
@@ -58,7 +66,7 @@ async def serve_api(edit_config: EditConfig, exchange: Exchange) -> None:
 
 async def serve_console(exchange: Exchange) -> None:
     """The files hold no data, so they need no token."""
-    _token(exchange)
+    _check_is_on(exchange)
     if exchange.record.path == "/console":
         exchange.client.send(308, [(b"location", b"console/")], b"")
         return
@@ -70,7 +78,6 @@ async def serve_console(exchange: Exchange) -> None:
     exchange.client.send(200, [(name.lower().encode(), value.encode()) for name, value in named.items()], body)
 
 
-def _token(exchange: Exchange) -> str:
+def _check_is_on(exchange: Exchange) -> None:
     if exchange.table.server.admin_token is None:
         raise ApiError(404, "The management API and the console are off. Set server.admin_token, or use --console.")
-    return exchange.table.server.admin_token

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from proxy.app.edits.store import Edit
 from proxy.messages.errors import ApiError
@@ -12,7 +12,10 @@ from proxy.messages.wire.text import read_object
 from proxy.serve.body import read_body
 from proxy.serve.exchange import Exchange
 
-EditConfig = Callable[[Edit], Awaitable[None]]
+
+class EditConfig(Protocol):
+    async def __call__(self, edit: Edit, key: str | None = None) -> None:
+        """`key` names the client key that the edit changes, if it changes one."""
 
 
 class Page(NamedTuple):
@@ -39,7 +42,7 @@ class Call:
             raise ApiError(400, f"{next(iter(self.query))[:100]}: unknown parameter. This route takes none.")
 
     def refuse_repeats(self) -> None:
-        """Going by one of two values would give a wrong figure in silence."""
+        """Refuse a parameter that is given twice, since using one of the two would give a wrong figure."""
         for name, times in Counter(name for name, _ in self.exchange.request.query.items()).items():
             if times > 1:
                 raise ApiError(400, f"{name[:100]}: is given {times} times. Give it once.")

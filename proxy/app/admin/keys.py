@@ -26,7 +26,7 @@ async def one(call: Call) -> Any:
     name, secret = call.name, None
     if call.method != "GET":
         if call.method == "DELETE":
-            await call.edit_config(partial(delete_key, name=name))
+            await call.edit_config(partial(delete_key, name=name), name)
         else:
             secret = await _save(call)
         call.runtime.log.event("info", "Key written", method=call.method, key=name)
@@ -37,17 +37,18 @@ async def one(call: Call) -> Any:
 
 
 async def _save(call: Call) -> str | None:
-    """The secret, if the key is new. That is decided under the file's lock, as two calls may race."""
+    """Write the key. Return its secret if it is new. That is decided under the file's lock, as two calls may race."""
     changes, secret = read_changes(await call.body()), None
 
     def edit(document: tomlkit.TOMLDocument, config: Config) -> str:
         nonlocal secret
+        secret = None
         if call.method == "PUT" and (call.name not in config.keys or call.headers.get("if-none-match") == "*"):
             secret = new_secret()
             return add_key(document, config, call.name, secret, changes)
         return change_key(document, config, call.name, changes, replacing=call.method == "PUT")
 
-    await call.edit_config(edit)
+    await call.edit_config(edit, call.name)
     return secret
 
 

@@ -1,6 +1,8 @@
 """`seamline explain`: files in, findings out."""
 
+import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -71,7 +73,9 @@ def _write(body: bytes, output: str) -> None:
         if output == "-":
             sys.stdout.buffer.write(body)
         else:
-            Path(output).write_bytes(body)
+            # The body holds a prompt, and may come from a private capture.
+            with open(output, "wb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(body)
     except OSError as error:
         raise ApiError(400, f"{output}: {error.strerror}.") from None
 

@@ -95,7 +95,9 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
     values = with_hash(secret, settings)
     table = stanza("keys", name, values)
     if path is not None:
-        edit_config(source_without_secrets(path), partial(add_key, name=name, secret=secret, settings=settings))
+        edit_config(
+            source_without_secrets(path), partial(add_key, name=name, secret=secret, settings=settings), key=name
+        )
     # Output that goes to a file may be going to the config itself.
     is_saved = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     shown = sys.stderr if is_saved else sys.stdout
@@ -113,11 +115,12 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
 
 
 def _revoke(name: str, path: Path, as_json: bool) -> None:
-    left = edit_config(source_without_secrets(path), partial(delete_key, name=name))
+    left = edit_config(source_without_secrets(path), partial(delete_key, name=name), key=name)
     print(json.dumps({"name": name, "deleted": True}) if as_json else f'The key "{name}" was removed from {path}.')
     if not left.keys and not left.server.require_key:
         print(
-            "seamline: that was the last key. To stay closed after a restart, set server.require_key = true.",
+            "seamline: that was the last key. Every caller gets 401, and after a restart too if a key was ever used "
+            "and server.require_key is not false.",
             file=sys.stderr,
         )
 

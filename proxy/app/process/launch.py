@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import sys
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
@@ -18,7 +19,8 @@ from proxy import __version__
 from proxy.app.admin.console import console_link
 from proxy.app.process import handover, supervisor, system
 from proxy.app.process.certificate import load_certificate
-from proxy.app.process.handover import Lender, Listeners
+from proxy.app.process.handover import Lender, Listeners, Upgrader
+from proxy.app.process.key_history import KeyHistory
 from proxy.app.process.shared import Shared
 from proxy.app.process.worker import Worker
 from proxy.config.checks import check_exposure
@@ -47,6 +49,16 @@ def launch(
     log.adopt_libraries()
     with Shared(settings.workers) as shared, contextlib.ExitStack() as stack:
         warnings = check_at_start(config, shared.folder, source.environ)
+        history = KeyHistory(shared, config)
+        if history.depends_on_ledger(config) and handover.lender_had_keys(settings.host, settings.port):
+            history.note_earlier_keys()
+        history.ask_ledger(config)
+        check_exposure(history.guarded(config), settings.host)
+        if history.guarded(config) != config:
+            warnings.append(
+                "Client keys were in use and none is left, so every caller gets 401. "
+                "To serve anyone, set server.require_key = false and restart"
+            )
         listeners, is_heir = _listen(settings, replaces=replaces)
         supervisor.block()
         stack.callback(stderr.flush)
@@ -57,11 +69,11 @@ def launch(
             # The worker gets copies, since a loop closes what it is given.
             own = Listeners(*([sock.dup() for sock in group] for group in listeners))
             worker = Worker(source, config, shared, 0, own, tls)
-            lender = Lender(settings.host, listeners, lambda: worker.runtime.is_draining, is_heir=is_heir)
+            lender = Lender(settings.host, listeners, lambda: worker.runtime.is_draining, history, is_heir=is_heir)
             uvloop.run(_work(worker, lender, companion, listeners))
             return
-        boss = supervisor.Supervisor(log, partial(handover.start_successor, log, shared))
-        lender = Lender(settings.host, listeners, lambda: boss.is_stopping, is_heir=is_heir)
+        boss = supervisor.Supervisor(log)
+        lender = Lender(settings.host, listeners, lambda: boss.is_stopping, history, is_heir=is_heir)
         shares = [_share(listeners.public, number, settings.workers) for number in range(settings.workers)]
 
         def job(number: int) -> None:
@@ -86,6 +98,7 @@ async def serving(source: Source, sock: socket.socket) -> AsyncIterator[Worker]:
     config = source.load()
     with Shared(1) as shared:
         check_at_start(config, shared.folder, source.environ)
+        KeyHistory(shared, config).ask_ledger(config)
         worker = Worker(source, config, shared, 0, Listeners([sock], []), load_certificate(config.server))
         running = asyncio.create_task(worker.run())
         try:
@@ -96,8 +109,7 @@ async def serving(source: Source, sock: socket.socket) -> AsyncIterator[Worker]:
 
 
 def _check(source: Source, config: Config) -> ssl.SSLContext | None:
-    """So that a mistake is reported once, here, and not by each worker."""
-    check_exposure(config, config.server.host)
+    """Find mistakes before the workers start, so that each is reported once. Return the certificate, if any."""
     Dialer(source.environ)
     if config.server.state and importlib.util.find_spec("redis") is None:
         raise ConfigError("server.state: needs the redis extra. In the checkout, run: pip install '.[redis]'")
@@ -106,8 +118,17 @@ def _check(source: Source, config: Config) -> ssl.SSLContext | None:
 
 def _listen(settings: Server, *, replaces: bool) -> tuple[Listeners, bool]:
     """The sockets, and whether they were another instance's."""
-    lent = handover.borrow(settings.host, settings.port, replaces=replaces)
-    public, metrics = lent or (system.listen(settings.host, settings.port, settings.workers), [])
+    # An instance that is itself starting or taking over has the port a moment before it can lend it.
+    deadline = time.monotonic() + (handover.PATIENCE_SECONDS if replaces else 0)
+    while True:
+        lent = handover.borrow(settings.host, settings.port, replaces=replaces)
+        try:
+            public, metrics = lent or (system.listen(settings.host, settings.port, settings.workers), [])
+            break
+        except ConfigError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(0.05)
     if metrics and metrics[0].getsockname()[1] != settings.metrics_port:
         metrics.pop().close()
     if settings.metrics_port is not None and not metrics:
@@ -116,7 +137,7 @@ def _listen(settings: Server, *, replaces: bool) -> tuple[Listeners, bool]:
 
 
 def _share(sockets: list[socket.socket], worker: int, workers: int) -> list[socket.socket]:
-    """Sockets that were another instance's may be more or fewer than the workers."""
+    """One worker's sockets. Those that another instance lent may be more or fewer than the workers."""
     return sockets[worker::workers] or [sockets[worker % len(sockets)]]
 
 
@@ -138,7 +159,8 @@ async def _work(worker: Worker, lender: Lender, companion: Companion | None, spa
     loop.add_signal_handler(handover.RETIRE, retire)
     if spare is not None:  # else Ctrl-C would arrive twice: from the terminal and from the supervisor
         loop.add_signal_handler(signal.SIGINT, worker.stop)
-        loop.add_signal_handler(handover.UPGRADE, handover.start_successor, worker.runtime.log, worker.shared)
+        upgrader = Upgrader(worker.runtime.log)
+        loop.add_signal_handler(handover.UPGRADE, lambda: upgrader.start(is_leaving=worker.runtime.is_leaving))
     else:
         worker.parent = os.getppid()
     async with AsyncExitStack() as stack:

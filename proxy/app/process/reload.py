@@ -1,16 +1,15 @@
 """Keeps a worker's config up with its files. They are read in a thread, since a disk can hang."""
 
 import asyncio
-import contextlib
 import os
 import ssl
 import time
-
-from msgspec.structs import replace
+from itertools import islice
 
 from proxy.app.edits.store import Edit, edit_config
 from proxy.app.process.certificate import load_certificate
-from proxy.app.process.shared import Shared
+from proxy.app.process.key_history import KeyHistory
+from proxy.app.process.shared import Loaded, Shared
 from proxy.config.changes import changes
 from proxy.config.checks import check_exposure
 from proxy.config.load import Source
@@ -20,6 +19,7 @@ from proxy.serve.runtime import TICK_SECONDS, Runtime
 
 _READ_AT_START = ("host", "port", "metrics_port", "workers", "state", "log_format", "ledger")
 _RETRY_SECONDS = 2.0
+_LONGEST_LEDGER_PAUSE = 30.0
 _MOST_CHANGES_SHOWN = 50
 
 
@@ -32,17 +32,29 @@ class Reloader:
         self._problem: tuple[object, str] | None = None
         self._retry_at = 0.0
         self._lock = asyncio.Lock()
-        if runtime.table.config.keys:
-            shared.note_keys()
+        self._history = KeyHistory(shared, runtime.table.config)
 
     @property
     def is_behind(self) -> bool:
         return self._shared.stamp != self._stamp
 
+    @property
+    def is_undecided(self) -> bool:
+        return self._history.is_undecided(self._runtime.table.config)
+
     async def catch_up(self) -> None:
         """A restarted worker has the config from start-up. It needs the others', even if the file is now broken."""
-        await self._adopt_shared()
+        self._adopt_shared()
         await self._reload()
+
+    async def watch_ledger(self) -> None:
+        """Keeps asking while there are no keys: the ledger may be down, or a replaced instance may still write."""
+        pause = TICK_SECONDS
+        while not self._history.had_keys:
+            await asyncio.sleep(pause)
+            await asyncio.to_thread(self._history.ask_ledger, self._runtime.table.config)
+            pause = TICK_SECONDS if self.is_undecided else min(2 * pause, _LONGEST_LEDGER_PAUSE)
+        self._guard(self._runtime.table.config)
 
     async def watch(self) -> None:
         """Waits for the files to look the same twice, since an editor may be half-way through saving one."""
@@ -56,7 +68,7 @@ class Reloader:
             previous = look
 
     async def reload(self) -> None:
-        """After another worker's write. Requests that wait for it together cause one."""
+        """Take up another worker's write. Requests that wait for it together cause one reload."""
         await self._reload(only_if_behind=True)
 
     async def reload_now(self) -> None:
@@ -64,9 +76,9 @@ class Reloader:
         self._problem = None
         await self._reload()
 
-    async def edit(self, edit: Edit) -> None:
+    async def edit(self, edit: Edit, key: str | None = None) -> None:
         async def write() -> None:
-            await asyncio.to_thread(edit_config, self._source, edit, self._check)
+            await asyncio.to_thread(edit_config, self._source, edit, self._check, key=key)
             await self._reload()
             self._shared.restamp()
 
@@ -79,8 +91,8 @@ class Reloader:
                 return
             self._loaded = await asyncio.to_thread(self._look)
             try:
-                text, config = await asyncio.to_thread(self._load)
-                self._use(text, config)
+                config = await asyncio.to_thread(self._load, may_be_shared=only_if_behind)
+                self._use(config)
                 # Apart from the rest, so that half of a renewed certificate does not hold up a revoked key.
                 if self.tls is not None:
                     self.tls = await asyncio.to_thread(load_certificate, config.server) or self.tls
@@ -88,55 +100,51 @@ class Reloader:
             except ConfigError as error:
                 self._report(str(error))
                 if stamp != self._stamp:  # another worker has read what this one cannot
-                    await self._adopt_shared()
+                    self._adopt_shared()
             self._stamp = stamp
 
-    async def _adopt_shared(self) -> None:
-        config = self._runtime.table.config
-        if (text := self._shared.last_good()) is not None:
-            with contextlib.suppress(ConfigError):
-                config = await asyncio.to_thread(self._source.load, text)
-        if (config := self._guarded(config)) != self._runtime.table.config:
+    def _adopt_shared(self) -> None:
+        shared = self._shared.last_good()
+        self._guard(shared.config if shared else self._runtime.table.config)
+
+    def _guard(self, config: Config) -> None:
+        if (config := self._history.guarded(config)) != self._runtime.table.config:
             self._runtime.use(config)
 
-    def _load(self) -> tuple[str, Config]:
+    def _load(self, *, may_be_shared: bool) -> Config:
+        if may_be_shared and (shared := self._shared.last_good()) and shared.look == self._loaded:
+            return shared.config
         source = self._source
         text = source.read()
         config = source.load(text)
-        if source.path and not text.strip() and self._runtime.table.config != config:
+        if source.path and not text.strip() and self._runtime.table.config != self._history.guarded(config):
             # Taken at its word, an emptied file would send all traffic to the default.
             raise ConfigError(f"{source.path}: is empty.")
+        if self._history.is_undecided(config) and config != self._runtime.table.config:
+            self._history.ask_ledger(config)
         self._check(config)
-        return text, self._guarded(config)
+        self._shared.share(Loaded(config, self._loaded))
+        return config
 
     def _check(self, config: Config) -> None:
-        check_exposure(self._guarded(config), self._started_with.host)
+        check_exposure(self._history.guarded(config), self._started_with.host)
 
-    def _guarded(self, config: Config) -> Config:
-        """An instance that has had client keys never runs open."""
-        if config.keys or not self._shared.has_had_keys:
-            return config
-        return replace(config, server=replace(config.server, require_key=True))
-
-    def _use(self, text: str, config: Config) -> None:
+    def _use(self, config: Config) -> None:
         runtime, old = self._runtime, self._runtime.table.config
-        if config == old:
+        self._history.note(config)
+        if (config := self._history.guarded(config)) == old:
             return
-        if config.keys:
-            self._shared.note_keys()
         runtime.use(config)
-        self._shared.share(text)
         runtime.metrics.count("config_reloads", ("ok",))
         stale = [key for key in _READ_AT_START if getattr(config.server, key) != getattr(self._started_with, key)]
         stale += ["tls_cert"] if (config.server.tls_cert is None) != (self.tls is None) else []
-        changed = list(changes(old, config))[:_MOST_CHANGES_SHOWN]
+        changed = list(islice(changes(old, config), _MOST_CHANGES_SHOWN))
         runtime.log.event("info", "Config reloaded", changes=changed, **({"needsRestart": stale} if stale else {}))
         if old.keys and not config.keys:
-            advice = "Set server.require_key to keep it so after a restart"
-            runtime.log.event("warning", f"No client key is left, so every caller gets 401. {advice}")
+            runtime.log.event("warning", "No client key is left, so every caller gets 401")
 
     def _report(self, problem: str) -> None:
-        """It is tried again, since the cause may not be in the file, but is reported once."""
+        """Report a failed reload once. It is tried again, since the cause may not be in the file."""
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         if self._problem != (self._loaded, problem):
             self._problem = self._loaded, problem

@@ -1,22 +1,37 @@
 """What the workers of one instance share. It is made before they are forked."""
 
+import enum
 import mmap
 import os
+import pickle
 import shutil
 import struct
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from proxy.config.problems import ConfigError
+from proxy.config.schema import Config
 from proxy.serve.admit.rates import Tally
 
 _STAMP = slice(0, 8)
-_HAS_HAD_KEYS = 8
-_TEXT_HEAD = struct.Struct("<II")  # the length and checksum of the text that follows
-_TEXT_AT = 16
-_MOST_BYTES = 16 * 1024 * 1024  # only what is written takes memory
+_CONFIG_HEAD = struct.Struct("<II")  # the length and checksum of the config that follows
+_CONFIG_AT = 16
+_MOST_BYTES = 64 * 1024 * 1024  # only what is written takes memory
+
+
+class Flag(enum.IntEnum):
+    """Each value is the position of a byte that is set once and never cleared."""
+
+    HAS_HAD_KEYS = 8
+    HAD_KEYS_EARLIER = 9  # as the ledger or the replaced instance says
+    LEDGER_WAS_READ = 10
+
+
+class Loaded(NamedTuple):
+    config: Config
+    look: object  # how its files looked just before they were read
 
 
 class Shared:
@@ -38,27 +53,27 @@ class Shared:
 
     @property
     def stamp(self) -> bytes:
-        """Changed by the worker that writes the config, and compared before each request."""
+        """A value that each write to the config changes. Every worker compares it before each request."""
         return self._memory[_STAMP]
 
     def restamp(self) -> None:
         self._memory[_STAMP] = os.urandom(_STAMP.stop)
 
-    @property
-    def has_had_keys(self) -> bool:
-        return bool(self._memory[_HAS_HAD_KEYS])
+    def has(self, flag: Flag) -> bool:
+        return bool(self._memory[flag])
 
-    def note_keys(self) -> None:
-        self._memory[_HAS_HAD_KEYS] = 1
+    def set(self, flag: Flag) -> None:
+        self._memory[flag] = 1
 
-    def last_good(self) -> str | None:
-        """The text of the last config that a worker reloaded."""
-        length, checksum = _TEXT_HEAD.unpack_from(self._memory, _TEXT_AT)
-        text = self._memory[_TEXT_AT + _TEXT_HEAD.size : _TEXT_AT + _TEXT_HEAD.size + length]
-        return text.decode() if length and zlib.crc32(text) == checksum else None
+    def last_good(self) -> Loaded | None:
+        """The last config that a worker reloaded. Taking it from here is far quicker than parsing the file."""
+        length, checksum = _CONFIG_HEAD.unpack_from(self._memory, _CONFIG_AT)
+        start = _CONFIG_AT + _CONFIG_HEAD.size
+        data = self._memory[start : start + length]
+        return pickle.loads(data) if length and zlib.crc32(data) == checksum else None
 
-    def share(self, config_text: str) -> None:
-        text = config_text.encode()
-        entry = _TEXT_HEAD.pack(len(text), zlib.crc32(text)) + text
-        if _TEXT_AT + len(entry) <= _MOST_BYTES:
-            self._memory[_TEXT_AT : _TEXT_AT + len(entry)] = entry
+    def share(self, loaded: Loaded) -> None:
+        data = pickle.dumps(loaded)
+        entry = _CONFIG_HEAD.pack(len(data), zlib.crc32(data)) + data
+        if _CONFIG_AT + len(entry) <= _MOST_BYTES:
+            self._memory[_CONFIG_AT : _CONFIG_AT + len(entry)] = entry

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from proxy.app.process.handover import RETIRE, UPGRADE
+from proxy.app.process.handover import RETIRE, UPGRADE, Upgrader
 from proxy.observe import stderr
 from proxy.observe.log import Log
 
@@ -15,8 +15,8 @@ _RESTART_SECONDS = 1.0  # the least time between two starts of one child
 
 
 class Supervisor:
-    def __init__(self, log: Log, upgrade: Callable[[], None]) -> None:
-        self._log, self._upgrade = log, upgrade
+    def __init__(self, log: Log) -> None:
+        self._log, self._upgrader = log, Upgrader(log)
         self.is_stopping = False
 
     def run(
@@ -29,7 +29,7 @@ class Supervisor:
         while children:
             received = signal.sigwait(_SIGNALS)
             if received == UPGRADE:
-                self._upgrade()
+                self._upgrader.start(is_leaving=self.is_stopping)
             elif received != signal.SIGCHLD:
                 self.is_stopping |= received != signal.SIGHUP
                 if received == RETIRE:
@@ -50,7 +50,7 @@ class Supervisor:
 
 
 def block() -> None:
-    """Before any thread starts, so that each inherits it and only the main one takes signals."""
+    """Block the signals. Call it before any thread starts, so that only the main one will take them."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 

@@ -43,7 +43,6 @@ class Worker:
         tls: ssl.SSLContext | None,
     ) -> None:
         self.runtime = Runtime(config, source.environ, shared.folder, shared.tally, number)
-        self.shared = shared
         self.reloader = Reloader(source, self.runtime, shared, tls)
         self.parent: int | None = None  # the supervisor, without which it stops
         self._listeners = listeners
@@ -82,7 +81,7 @@ class Worker:
             stack.push_async_callback(runtime.limits.close)
             stack.callback(lambda: [task.cancel() for task in self._tasks])
             await self.reloader.catch_up()
-            for job in self._keep_time, self.reloader.watch, runtime.limits.run:
+            for job in self._keep_time, self.reloader.watch, self.reloader.watch_ledger, runtime.limits.run:
                 self._start(job)
             await self._share_state()
             stack.push_async_callback(self._close_connections)
@@ -93,7 +92,7 @@ class Worker:
             await self._drain()
 
     def _start(self, job: Callable[[], Awaitable[None]]) -> "asyncio.Task[None]":
-        """A background task, which is started again if it dies."""
+        """Run a background task, and start it again if it dies."""
 
         async def keep_running() -> None:
             while True:
@@ -158,7 +157,7 @@ class Worker:
         return any(connection.quiet_seconds(now) < _REUSE_SECONDS for connection in self._connections)
 
     async def _close_connections(self) -> None:
-        """The last events may still be on their way to a slow client."""
+        """Close every connection, after a moment in which a slow client can take its last events."""
         for server in self._servers:
             server.close()
         deadline = time.monotonic() + _LAST_WRITES_SECONDS

@@ -8,7 +8,7 @@ from codecs import BOM_UTF8
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from proxy.messages import signatures
 from proxy.messages.errors import ApiError
@@ -22,9 +22,13 @@ _LINKS = ("parentUuid", "logicalParentUuid", "leafUuid", "sourceToolAssistantUUI
 _MODEL = re.compile(r"claude-(opus|sonnet|haiku|fable|mythos)-(\d+)(?:-(\d)(?!\d))?")
 
 
+class NotASessionError(ApiError):
+    pass
+
+
 @dataclass(slots=True)
 class _Block:
-    raw: bytes  # nothing, once it is removed
+    raw: bytes  # empty once the block is removed
     is_thinking: bool
     fault: str
 
@@ -33,29 +37,38 @@ class _Block:
 class _Line:
     raw: bytes
     fields: dict[str, Any]
-    blocks: list[_Block]  # of an answer
+    blocks: list[_Block]  # empty unless the line is part of an answer
+    is_unread: bool = False
 
     @property
     def is_gone(self) -> bool:
         return bool(self.blocks) and not any(block.raw for block in self.blocks)
 
 
-def mend_session(source: bytes) -> tuple[bytes, Counter[str]]:
-    """The mended file, and how many blocks of each kind were taken out."""
+class Mended(NamedTuple):
+    content: bytes
+    removed: Counter[str]  # how many blocks of each kind were taken out
+    unread: list[int]  # the numbers of the lines that are not JSON objects, which stay as they are
+
+
+def mend_session(source: bytes) -> Mended:
     body = source.removeprefix(BOM_UTF8)
     lines = list(map(_read_line, body.splitlines(keepends=True)))
     if not any({"uuid", "parentUuid", "message"} <= line.fields.keys() for line in lines):
-        raise ApiError(400, "It is not a Claude Code session: no line of it is a message, as JSON in UTF-8.")
+        raise NotASessionError(400, "It is not a Claude Code session: no line of it is a message, as JSON in UTF-8.")
+    unread = [number for number, line in enumerate(lines, 1) if line.is_unread]
     removed = _remove_blocks(lines)
     if not removed:
-        return source, removed
+        return Mended(source, removed, unread)
     chain = _Chain(lines)
     kept = (_rewrite(line, chain) for line in lines if not line.is_gone)
-    return b"".join((source[: len(source) - len(body)], *kept)), removed
+    return Mended(b"".join((source[: len(source) - len(body)], *kept)), removed, unread)
 
 
 def _read_line(raw: bytes) -> _Line:
-    fields = read_object(raw) or {}
+    fields = read_object(raw)
+    if fields is None:
+        return _Line(raw, {}, [], is_unread=bool(raw.strip()))
     message = fields.get("message")
     if (
         fields.get("type") != "assistant"
@@ -70,7 +83,7 @@ def _read_line(raw: bytes) -> _Line:
 
 
 def _well_formed(line: bytes) -> bytes:
-    """As `read_object` saw it. Only a line that must change is written back in this form."""
+    """The line with bad characters replaced, as `read_object` does. Only a changed line is written back so."""
     return replace_lone_surrogates(line)[0].decode(errors="replace").encode()
 
 

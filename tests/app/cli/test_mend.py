@@ -32,8 +32,8 @@ def saved(lines):
 
 
 def mended(lines):
-    once, _ = mend_session(saved(lines))
-    assert mend_session(once) == (once, {})
+    once = mend_session(saved(lines)).content
+    assert mend_session(once) == (once, {}, [])
     return list(map(json.loads, once.splitlines()))
 
 
@@ -108,7 +108,7 @@ def test_what_is_not_a_session_is_refused_and_the_rest_still_mended(tmp_path):
     others = {"empty": b"", "log": b'{"message": "hi"}\n', "utf-16": good.decode().encode("utf-16")}
     for name, content in (others | {"good": good}).items():
         (tmp_path / name).write_bytes(content)
-    status, output, errors = seamline("mend", *(tmp_path / name for name in (*others, "absent", ".", "good")))
+    status, output, errors = seamline("mend", *(tmp_path / name for name in (*others, "absent", "/dev/null", "good")))
     assert status == 2 and errors.count("not a Claude Code session") == 3 and "Took out 1 block:" in output
     assert "No such file" in errors and "not a file" in errors
     assert all((tmp_path / name).read_bytes() == content for name, content in others.items())
@@ -127,3 +127,26 @@ def test_a_session_that_grows_meanwhile_is_left_alone(tmp_path, monkeypatch):
     with pytest.raises(ApiError, match="still writing"):
         mend._mend(path)
     assert path.read_bytes() == source + b"{}\n" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_line_that_cannot_be_parsed_is_named(tmp_path):
+    (path := tmp_path / "s.jsonl").write_bytes(saved(session([say("a")])) + b'\n{"type": "assist')
+    status, _, errors = seamline("mend", path)
+    assert status == 0 and "cannot parse line 4 " in errors
+
+
+@pytest.mark.parametrize("named", [["."], ["p/s.jsonl"], ["p/s.jsonl", "p/s/subagents/agent-1.jsonl"]])
+def test_subagents_are_mended_with_their_session_and_a_folder_stands_for_its_sessions(tmp_path, named):
+    (tmp_path / "p/s/subagents").mkdir(parents=True)
+    (tmp_path / "p/unused.jsonl").write_text('{"type": "summary"}\n')
+    files = tmp_path / "p/s.jsonl", tmp_path / "p/s/subagents/agent-1.jsonl"
+    for file in files:
+        file.write_bytes(saved(session([*searched("A"), say("a")])))
+    status, output, _ = seamline("mend", *(tmp_path / name for name in named))
+    assert status == 0 and output.count("Took out 2 blocks") == len(output.splitlines()) == 2
+    assert not any(b"tool_search" in file.read_bytes() for file in files)
+
+
+def test_a_folder_with_no_session_is_an_error(tmp_path):
+    status, _, errors = seamline("mend", tmp_path)
+    assert status == 2 and "no session file" in errors

@@ -5,10 +5,13 @@ import contextlib
 import os
 import signal
 import socket
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from proxy.app.process import handover
+from proxy.app.process.system import listen
 from tests.support.blocks import SONNET, ask, human
 from tests.support.proxies import Client, eventually, new_session
 from tests.support.upstream import STALL, streams
@@ -94,3 +97,57 @@ async def test_a_signal_upgrades_in_place_and_tells_systemd(spawn, simulate, sta
         stack.callback(os.kill, heir, signal.SIGTERM)
         assert await asyncio.wait_for(old.process.wait(), 60) == 0
     assert psutil.Process(heir).is_running()
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+async def test_upgrades_in_a_row_leave_one_instance_however_often_each_is_asked_for(spawn, stack, tmp_path, workers):
+    systemd = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    systemd.bind(str(tmp_path / "notify"))
+    systemd.settimeout(60)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environ = {"NOTIFY_SOCKET": str(tmp_path / "notify")}
+    proxy = await spawn("--simulate", "--workers", workers, "--port", port, environ=environ)
+
+    def has_ended(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    async def next_instance():
+        process = psutil.Process(int((await asyncio.to_thread(systemd.recv, 100)).split()[0].partition(b"=")[2]))
+        stack.callback(lambda: has_ended(process) or process.terminate())
+        return process
+
+    old = await next_instance()
+    for _ in range(2):
+        for _ in range(2):
+            old.send_signal(signal.SIGUSR2)
+            await asyncio.sleep(0.05)
+        new = await next_instance()
+        await eventually(lambda old=old: has_ended(old))
+        old = new
+    assert (await proxy.post(ask())).status == 200 and proxy.log.read_text().count("Starting a new instance") == 2
+
+
+async def test_of_several_replacements_at_once_one_is_left(spawn):
+    first = await spawn("--simulate")
+    others = await asyncio.gather(*(spawn("--simulate", "--port", first.port, "--replace") for _ in range(3)))
+    await eventually(lambda: sorted(str(p.process.returncode) for p in (first, *others)) == ["0", "0", "0", "None"])
+    assert (await first.post(ask())).status == 200
+
+
+def test_another_user_is_lent_nothing(monkeypatch):
+    listeners = handover.Listeners(listen("127.0.0.1", 0), [])
+    address = listeners.public[0].getsockname()
+    handover.Lender(address[0], listeners, lambda: False, SimpleNamespace(had_keys=False), is_heir=False).ready()
+    while not (lent := handover.borrow(*address, replaces=True)):
+        pass
+    lent.close()
+    # Each side now takes the other for another user. The borrower would drop any sockets, so it is asked by hand.
+    monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.bind("")
+        channel.sendto(b"1 replace", handover._name(*address))
+        assert socket.recv_fds(channel, 64, 10)[:2] == (b"0", [])
+    listeners.close()
