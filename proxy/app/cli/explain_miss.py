@@ -15,7 +15,7 @@ _WHOSE = {"client": "by the client", "seamline": "by Seamline"}
 
 
 def explain_miss(before: Planned, after: Planned, *, as_json: bool) -> bool:
-    """True if the cache holds, as far as two bodies show."""
+    """Print the diagnosis, and return whether the cache holds as far as two bodies show."""
     found = diagnose(describe(sending(*before)), describe(sending(*after)))
     miss = None if found == UNEXPLAINED else found
     if as_json:

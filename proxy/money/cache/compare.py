@@ -4,17 +4,21 @@ from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 
 from proxy.money.cache import pieces
-from proxy.money.cache.fingerprint import Prompt
+from proxy.money.cache.fingerprint import Fingerprint, Prompt, setting_digest
+from proxy.money.cache.model_defaults import default_settings
 from proxy.money.cache.pieces import Piece
 
 LOOK_BACK = 20
+_BETAS_OUTSIDE_THE_KEY = ("extended-cache-ttl",)
+_USUAL_DEFAULTS = {name: setting_digest(value) for name, value in default_settings("").items()}
 
 
 class Layout:
     """A prompt, unpacked, without the pieces that are no part of it."""
 
-    def __init__(self, prompt: Prompt, *, is_automatic: bool) -> None:
-        self.prompt = prompt
+    def __init__(self, turn: Fingerprint, prompt: Prompt) -> None:
+        """`prompt` is the turn's, as the client or as Seamline sent it."""
+        self.prompt, self.model, is_automatic = prompt, turn.sent.model, turn.is_automatic
         packed = prompt.head.tools.packed, prompt.head.system, prompt.messages
         self.tools, self.system, self.messages = (
             [piece for piece in pieces.unpack(section) if not piece.flags & pieces.IGNORED] for section in packed
@@ -23,7 +27,7 @@ class Layout:
         if self.pieces and not self.pieces[-1].flags & pieces.MARKER:
             self.pieces[-1].flags |= prompt.head.marker
         self.markers = [] if is_automatic else [at for at, one in enumerate(self.pieces) if one.flags & pieces.MARKER]
-        # How many pieces the cache holds. A provider that caches with no marker holds them all.
+        # This counts the pieces that the cache holds. A provider that caches with no marker holds them all.
         self.cached = self.markers[-1] + 1 if self.markers else len(self.pieces)
 
     @property
@@ -32,6 +36,16 @@ class Layout:
         # A prefill or a paused turn comes back longer, and its digest cannot tell that from an edit.
         is_unfinished = cached and cached[-1] is self.messages[-1] and cached[-1].flags & pieces.ASSISTANT
         return cached[:-1] if is_unfinished else cached
+
+    def settings(self, *, is_complete: bool) -> dict[str, bytes]:
+        """Its settings with the model's defaults. Beside an incomplete head, only what that would hold is given."""
+        stated = self.prompt.head.settings
+        if not is_complete:
+            return {name: value for name, value in stated.items() if value != _USUAL_DEFAULTS.get(name)}
+        found = stated | {n: setting_digest(v) for n, v in default_settings(self.model).items() if n not in stated}
+        if any(piece.flags & pieces.CITABLE for piece in self.messages):
+            found["citations"] = b"on"
+        return found
 
     def tool_name(self, at: int) -> str:
         names = self.prompt.head.tools.names
@@ -72,17 +86,20 @@ def changed_attribution(old: Layout, new: Layout) -> int | None:
 
 
 def changed_setting(old: Layout, new: Layout) -> str | None:
-    before, after = old.prompt.head.settings, new.prompt.head.settings
+    is_complete = old.prompt.head.is_complete and new.prompt.head.is_complete
+    before, after = old.settings(is_complete=is_complete), new.settings(is_complete=is_complete)
     if name := next((name for name in after | before if before.get(name) != after.get(name)), None):
         return name
-    betas = sorted(set(old.prompt.betas) ^ set(new.prompt.betas))
-    return f"anthropic-beta: {betas[0]}" if betas else None
+    betas = [beta for beta in {*old.prompt.betas} ^ {*new.prompt.betas} if not beta.startswith(_BETAS_OUTSIDE_THE_KEY)]
+    return f"anthropic-beta: {min(betas)}" if betas else None
 
 
 def changed_images(old: Layout, new: Layout) -> str | None:
-    """The first image in a conversation changes how all of its messages are read."""
-    had, has = (any(piece.flags & pieces.IMAGE for piece in side.messages) for side in (old, new))
-    return "images" if has != had and old.cached_messages else None
+    """A conversation's first image changes how all of its messages are read, unless it is in a tool's result."""
+    had, has = ([piece for piece in side.messages if piece.flags & pieces.IMAGE] for side in (old, new))
+    if (had and has) or not old.cached_messages:
+        return None
+    return "images" if any(not piece.flags & pieces.RESULT for piece in had or has) else None
 
 
 def changed_message(old: Layout, new: Layout) -> int | None:
@@ -101,7 +118,7 @@ def changed_message(old: Layout, new: Layout) -> int | None:
 
 
 def missing_marker(old: Layout, new: Layout) -> str | None:
-    """For prompts that agree as far as the old one was cached."""
+    """Say why no marker finds the old entry. The prompts must agree as far as the old one was cached."""
     if not new.markers:
         return "no marker"
     if not old.markers:

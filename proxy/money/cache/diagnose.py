@@ -8,9 +8,10 @@ from proxy.messages.repairs import healing
 from proxy.money.cache import compare, pieces
 from proxy.money.cache.compare import Layout
 from proxy.money.cache.fingerprint import Fingerprint
+from proxy.money.cache.model_defaults import guessed_lifetime
 
 _LIFETIMES = {pieces.FIVE_MINUTES: 300.0, pieces.ONE_HOUR: 3600.0}
-# The reason codes that edit `tools` alone, and how all those that may edit it begin.
+# The first are the reason codes that edit only `tools`. The second are prefixes of all that may edit it.
 _ONLY_TOOLS = (SEARCH_INJECTED, f"healed-{healing.INJECTION}", "duplicate-tool", "schema-union")
 _TOOL_REASONS = (*_ONLY_TOOLS, SEARCH_EXPANDED, f"healed-{healing.ADVISOR}", "advisor-tool-")
 _MOST_REASONS = 3
@@ -42,18 +43,24 @@ _ATTRIBUTION = _Check("system-changed", compare.changed_attribution, "system.{}"
 
 
 def diagnose(before: Fingerprint, after: Fingerprint, idle: float = 0.0) -> Diagnosis:
-    """`idle` is the seconds from the start of one to the start of the other."""
-    sent = [Layout(turn.sent, is_automatic=turn.is_automatic) for turn in (before, after)]
+    """Name the first cause that applies. `idle` is the seconds from the start of one turn to that of the other."""
+    sent = [Layout(turn, turn.sent) for turn in (before, after)]
     lifetime = _lifetime(before, sent[0])
-    if idle > lifetime:
-        return Diagnosis("expired", "idle", f"{_duration(idle)} since the last turn, TTL {_duration(lifetime)}")
+    if idle <= lifetime:
+        return _changed(before, after, sent) or UNEXPLAINED
+    expired = Diagnosis("expired", "idle", f"{_duration(idle)} since the last turn, TTL {_duration(lifetime)}")
+    # A change is certain to have caused a miss, so it comes before an expiry that is only a guess.
+    return (before.is_lifetime_guessed and _changed(before, after, sent)) or expired
+
+
+def _changed(before: Fingerprint, after: Fingerprint, sent: Sequence[Layout]) -> Diagnosis | None:
     if before.provider != after.provider:
         asked = "" if before.client.model == after.client.model else " (the client named another model)"
         return Diagnosis("target-changed", "seamline", f"{before.provider} to {after.provider}{asked}")
     if before.sent.model != after.sent.model:
         by = "seamline" if before.client.model == after.client.model else "client"
         return Diagnosis("model-changed", by, f"{before.sent.model} to {after.sent.model}")
-    client = [Layout(turn.client, is_automatic=turn.is_automatic) for turn in (before, after)]
+    client = [Layout(turn, turn.client) for turn in (before, after)]
     for check in _checks(after):
         if (place := check.find(*sent)) is None:
             continue
@@ -62,7 +69,7 @@ def diagnose(before: Fingerprint, after: Fingerprint, idle: float = 0.0) -> Diag
             return Diagnosis(check.cause, "client", check.where.format(own))
         reasons = ", ".join(_likely_reasons(check.cause, before.reasons, after.reasons)[:_MOST_REASONS])
         return Diagnosis(check.cause, "seamline", check.where.format(place) + (f" ({reasons})" if reasons else ""))
-    return UNEXPLAINED
+    return None
 
 
 def _checks(turn: Fingerprint) -> list[_Check]:
@@ -75,7 +82,7 @@ def _is_elsewhere(check: _Check, own: Any, place: Any) -> bool:
 
 
 def _likely_reasons(cause: str, before: Sequence[str], after: Sequence[str]) -> list[str]:
-    """Those that can edit this part of a request, and of them, those that only one of the turns has."""
+    """Pick the reason codes to blame: those that can edit this part of a request, and that only one turn has."""
     both = list(dict.fromkeys((*after, *before)))
     if cause == "tools-changed":
         fitting = [reason for reason in both if reason.startswith(_TOOL_REASONS)]
@@ -86,7 +93,10 @@ def _likely_reasons(cause: str, before: Sequence[str], after: Sequence[str]) -> 
 
 
 def _lifetime(turn: Fingerprint, sent: Layout) -> float:
-    marker = sent.pieces[sent.markers[-1]].flags & pieces.MARKER if sent.markers else 0
+    follows_markers = not turn.is_automatic or "claude" in sent.model  # a gateway to Claude passes the marker on
+    if not follows_markers:
+        return guessed_lifetime(sent.model) if turn.is_lifetime_guessed else turn.lifetime
+    marker = next((piece.flags & pieces.MARKER for piece in reversed(sent.pieces) if piece.flags & pieces.MARKER), 0)
     return _LIFETIMES.get(marker, turn.lifetime)
 
 

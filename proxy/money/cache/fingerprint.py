@@ -1,7 +1,7 @@
 """What is kept of an answered request, to explain a later miss. This is all that runs on the request's path.
 
-These structs are stored. Raise `FORMAT` with any change to them or to a digest: it is part of every thread's name, so
-turns of two formats never meet.
+These structs are stored. A field may be added at the end, with a default. Raise `FORMAT` with any other change to them
+or to a digest: it is part of every thread's name, so turns of two formats never meet.
 """
 
 import hashlib
@@ -25,13 +25,13 @@ _USUAL_LIFETIME = 300.0
 _SMALLEST_CACHED_BODY = 2048  # no model caches under 512 tokens
 _LARGE_BODY, _MOST_BLOCKS = 1 << 20, 40_000  # a smaller body has no room for so many
 _LONGEST_NAME, _MOST_TOOL_NAMES, _MOST_BETAS = 100, 512, 32
-# Each setting's member, the part of it that counts, and the values that say no more than leaving it out.
+# Each setting's member, the part of it that counts, and the values that equal leaving it out on every model.
 _SETTINGS: tuple[tuple[str, str, tuple[Any, ...]], ...] = (
     ("speed", "", ("standard",)),
     ("tool_choice", "", ({"type": "auto"}, {"type": "auto", "disable_parallel_tool_use": False})),
-    ("thinking", "type", ("disabled",)),
+    ("thinking", "type", ()),
     ("thinking", "budget_tokens", ()),
-    ("output_config", "effort", ("high",)),
+    ("output_config", "effort", ()),
     ("output_config", "format", ()),
     ("output_format", "", ()),
     ("context_management", "", ()),
@@ -48,6 +48,7 @@ class Head(Struct, frozen=True, array_like=True, gc=False):
     system: bytes
     settings: dict[str, bytes]
     marker: int  # the flags of a top-level marker
+    is_complete: bool = False  # false in 0.2's, which leave out citations, `high` effort and `disabled` thinking
 
 
 class Prompt(Struct, frozen=True, array_like=True, gc=False):
@@ -68,6 +69,7 @@ class Fingerprint(Struct, frozen=True, array_like=True, gc=False):
     reasons: tuple[str, ...]
     client: Prompt
     edited: Prompt | None  # what was sent, if that is not the client's
+    is_lifetime_guessed: bool = False  # the config gives none, and the provider does not follow Anthropic's
 
     @property
     def sent(self) -> Prompt:
@@ -75,13 +77,13 @@ class Fingerprint(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def size(self) -> int:
-        """Roughly, in bytes."""
+        """Its rough size in bytes."""
         one = len(self.client.messages) + 8 * len(self.client.head.tools.packed) + 500
         return one if self.edited is None else 2 * one
 
 
 class _Known(Struct, gc=False):
-    """What an envelope keeps for the turns that share it."""
+    """The digests that an envelope keeps for the turns that share it."""
 
     head: Head
     edited_tools: tuple[bytes, Tools] | None = None  # by a digest of the member
@@ -91,8 +93,12 @@ def fingerprint(sent: Sending, key: str, caller: Caller) -> Fingerprint | None:
     """The digests of a request, or `None` for one that can neither miss nor be continued."""
     if not _is_worth_keeping(sent.draft, sent.rules) or caller.named.get(_REQUEST_CLASS) in _SIDE_CALLS:
         return None
+    if not (session := caller.session):
+        session = sent.draft.envelope.user_id.encode()
+        if not key and caller.credentials:  # nothing else tells apart two accounts, which have a cache each
+            session = b"\n".join((session, *caller.credentials))
     try:
-        return describe(sent, key, caller.session or sent.draft.envelope.user_id.encode(), caller.agent)
+        return describe(sent, key, session, caller.agent)
     except RecursionError:
         return None
 
@@ -116,6 +122,7 @@ def describe(sent: Sending, key: str = "", session: bytes = b"", agent: bytes = 
         tuple(sent.reasons),
         client,
         _edited_prompt(client, draft, sent.model, betas, is_spaced) if is_edited else None,
+        rules.is_automatic and not rules.lifetime,
     )
 
 
@@ -134,7 +141,7 @@ def _is_worth_keeping(draft: Draft, rules: CacheRules) -> bool:
 
 
 def _asks_for_a_summary(outline: Outline, draft: Draft) -> bool:
-    """Claude Code's compaction call: the one whose last prompt it leaves unmarked, since no turn will follow it."""
+    """Whether this is Claude Code's compaction call, whose last prompt it leaves unmarked since no turn follows."""
     for message in reversed(outline.messages[-2:]):
         if message.traits & m.MARKED or not draft.traits & m.MARKED:
             break
@@ -145,7 +152,7 @@ def _asks_for_a_summary(outline: Outline, draft: Draft) -> bool:
 
 
 def _is_spaced(outline: Outline) -> bool:
-    """A client writes all of a body alike, so one place tells."""
+    """Whether the JSON has spaces. A client writes a whole body in one style, so one place is enough to check."""
     return not outline.body.startswith(b'"messages":[{"', outline.members["messages"].key_start)
 
 
@@ -161,12 +168,16 @@ def _capped(betas: tuple[str, ...]) -> tuple[str, ...]:
 
 def _read_head(outline: Outline, tools: Sequence[Tool], is_spaced: bool) -> Head:
     system = pieces.pack_system(outline.member("system"), is_spaced=is_spaced)
-    return Head(_read_tools(tools, outline.member("tools"), is_spaced), system, *_read_settings(outline))
+    return Head(_read_tools(tools, outline.member("tools"), is_spaced), system, *_read_settings(outline), True)
 
 
 def _read_tools(tools: Sequence[Tool], source: bytes, is_spaced: bool) -> Tools:
     names = [(tool.name or tool.type)[:_LONGEST_NAME] for tool in tools if not tool.traits & m.DEFERRED]
     return Tools(pieces.pack_tools(tools, source, is_spaced=is_spaced), tuple(names[:_MOST_TOOL_NAMES]))
+
+
+def setting_digest(value: Any) -> bytes:
+    return digest(msgspec.json.encode(value, order="sorted"))
 
 
 def _read_settings(request: Outline | Draft) -> tuple[dict[str, bytes], int]:
@@ -177,7 +188,7 @@ def _read_settings(request: Outline | Draft) -> tuple[dict[str, bytes], int]:
             if part:
                 value = value.get(part) if isinstance(value, dict) else None
             if value is not None and value not in defaults:
-                settings[f"{key}.{part}" if part else key] = digest(msgspec.json.encode(value, order="sorted"))
+                settings[f"{key}.{part}" if part else key] = setting_digest(value)
     marker = request.member("cache_control")
     return settings, pieces.marker_flags(pieces.decode_value(marker)) if marker else 0
 
@@ -196,4 +207,4 @@ def _edited_prompt(client: Prompt, draft: Draft, model: str, betas: tuple[str, .
     if draft.messages is not outline.messages:
         messages = pieces.pack_messages(draft.messages, outline.body, is_spaced=is_spaced)
         origins = tuple([message.origin for message in draft.messages])
-    return Prompt(model[:_LONGEST_NAME], Head(tools, system, *_read_settings(draft)), betas, messages, origins)
+    return Prompt(model[:_LONGEST_NAME], Head(tools, system, *_read_settings(draft), True), betas, messages, origins)

@@ -22,7 +22,7 @@ from proxy.messages.outline.model import Message, Tool
 from proxy.messages.wire.splice import Buffer, decode_items, encode, fields
 
 OPENS = 1 << 0  # the first piece of a message, or an item of `tools` or `system`
-IGNORED = 1 << 1  # no part of the prompt, but it keeps the numbering
+IGNORED = 1 << 1  # not part of the prompt; it is kept so that later pieces keep their numbers
 RESULT = 1 << 2
 IMAGE = 1 << 3
 ASSISTANT = 1 << 4
@@ -31,6 +31,7 @@ ROLE = ASSISTANT | USER
 MARKER = 3 << 6
 UNTIMED, FIVE_MINUTES, ONE_HOUR = 1 << 6, 2 << 6, 3 << 6
 REMINDER = 1 << 8  # one of Claude Code's notes, beside a prompt
+CITABLE = 1 << 9  # a document or search result with citations switched on, or a result that holds one
 
 _TAG, _LAYOUT = struct.Struct("<HB"), struct.Struct("<HB8s")
 _NOTHING = _LAYOUT.pack(OPENS | IGNORED, 0, b"")
@@ -63,7 +64,7 @@ class _WireMessage(Struct, gc=False):
 
 _decode_message = msgspec.json.Decoder(_WireMessage).decode
 _decode_blocks = msgspec.json.Decoder(list[_Fields]).decode
-# Fractions stay as they were written: some have no float.
+# Fractions stay as they were written, because some are too large for a float.
 decode_value = msgspec.json.Decoder(float_hook=Raw).decode
 
 
@@ -75,13 +76,13 @@ def unpack(packed: bytes) -> Iterator[Piece]:
 
 
 def identity(message: bytes) -> bytes:
-    """What tells one first message from another. Claude Code moves its reminders when the model changes."""
+    """The digests that identify a first message, less the reminders that Claude Code moves when the model changes."""
     found = list(_LAYOUT.iter_unpack(message))
     return b"".join([value for flags, _, value in found if not flags & REMINDER] or [value for _, _, value in found])
 
 
 def pack_messages(messages: Sequence[Message], body: bytes, *, is_spaced: bool) -> bytes:
-    """Each message keeps its pieces, and turns share their messages, so only what is new is hashed."""
+    """Pack the messages' pieces. Each message keeps its own and turns share messages, so only new ones are hashed."""
     view = memoryview(body)
     for message in [message for message in messages if not message.digest]:
         start, blocks, tag = message.start, message.blocks, b""
@@ -99,7 +100,7 @@ def pack_messages(messages: Sequence[Message], body: bytes, *, is_spaced: bool) 
 
 
 def pack_tools(tools: Sequence[Tool], source: bytes, *, is_spaced: bool) -> bytes:
-    """A deferred tool is left out."""
+    """Pack a piece for each tool that is not deferred."""
     packed = []
     for tool, raw in zip(tools, decode_items(_compact(source, is_spaced)) if tools else (), strict=True):
         if tool.traits & m.DEFERRED:
@@ -129,7 +130,7 @@ def marker_flags(marker: Any) -> int:
 
 
 def _reply_positions(message: Message) -> int:
-    """A run of calls is one position, and a reply's calls stand together."""
+    """Count a reply's look-back positions. Its calls stand together, and so take one position."""
     return len(message.blocks) - len(message.calls) + 1 if message.calls else len(message.blocks)
 
 
@@ -154,25 +155,32 @@ def _pack_message(message: Message, source: Buffer, is_spaced: bool) -> bytes:
 
 def _message_digest(role: str, blocks: list[_Fields]) -> bytes:
     if len(blocks) == 1 and blocks[0].get("type") == _TEXT:
-        blocks = [{"type": _TEXT} | blocks[0]]  # as a string would have become it
+        blocks = [{"type": _TEXT} | blocks[0]]  # the key order that string content gets
     return digest(encode({"role": role, "content": blocks}))
 
 
 def _make_plain(block: _Fields) -> int:
-    """Puts a block into its plain form, and returns its flags."""
+    """Put a block into its plain form, and return its flags."""
     flags, kind = _take_marker(block), block.get("type")
     if kind == _TEXT:
         return flags | (REMINDER if _REMINDER.match(block.get("text", _TEXT)) else 0)
     if kind != _TOOL_RESULT:
-        return flags | (IMAGE if kind == _IMAGE else 0)
+        return flags | _attachment_flags(block)
     if _ARRAY.match(content := block.get("content", _TEXT)):
         parts = _decode_blocks(content)
         for part in parts:
             marker = _take_marker(part)
-            flags |= (0 if flags & MARKER else marker) | (IMAGE if part.get("type") == _IMAGE else 0)
+            flags |= (0 if flags & MARKER else marker) | _attachment_flags(part)
         is_one_text = len(parts) == 1 and parts[0].keys() == {"type", "text"}
         block["content"] = parts[0]["text"] if is_one_text else Raw(encode(parts))
     return flags | RESULT
+
+
+def _attachment_flags(block: _Fields) -> int:
+    if "citations" not in block:
+        return IMAGE if block.get("type") == _IMAGE else 0
+    citations = decode_value(block["citations"])
+    return CITABLE if isinstance(citations, dict) and citations.get("enabled") is True else 0
 
 
 def _take_marker(block: _Fields) -> int:

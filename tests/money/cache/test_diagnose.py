@@ -3,6 +3,7 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from proxy.messages.wire.headers import Caller
 from proxy.money.cache import pieces
@@ -137,6 +138,70 @@ def test_betas_count_as_a_set():
     assert why(with_betas("a"), with_betas("a", "b")) == ("settings-changed", "client", "anthropic-beta: b")
 
 
+def test_the_beta_for_an_hours_cache_is_no_part_of_the_key():
+    with_it = turn_of(step(2), betas=("extended-cache-ttl-2025-04-11",))
+    assert why(with_it, step(3)) == why(step(1), with_it) == UNEXPLAINED
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "thinking"),
+    [
+        ("claude-opus-4-8", "high", "disabled"),
+        ("claude-3-5-haiku-20241022", "high", "disabled"),
+        ("claude-opus-5", "high", "adaptive"),
+        ("claude-opus-5-20260601", "high", "adaptive"),
+        ("claude-sonnet-5-5", "high", "adaptive"),
+        ("us.anthropic.claude-opus-5-5-v1", "medium", "adaptive"),
+        ("claude-haiku-5.5", "medium", "adaptive"),
+    ],
+)
+def test_stating_the_models_own_default_is_no_change(name, effort, thinking):
+    def is_change(**settings):
+        return why(step(2, model=name), step(3, model=name, **settings), UNREPAIRED) != UNEXPLAINED
+
+    assert [one for one in ("medium", "high") if not is_change(output_config={"effort": one})] == [effort]
+    assert [one for one in ("adaptive", "disabled") if not is_change(thinking={"type": one})] == [thinking]
+
+
+def test_a_turn_that_an_earlier_release_stored_is_not_blamed_for_what_it_left_out():
+    turn = turn_of(step(2, model="claude-opus-5-5", output_config={"effort": "high"}))
+    head = replace(turn.client.head, settings={}, is_complete=False)
+    assert why(replace(turn, client=replace(turn.client, head=head)), turn) == UNEXPLAINED
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_citations_are_a_setting(is_result):
+    def shown(enabled):
+        document = {"type": "document", "source": {"type": "text", "data": "A"}, "citations": {"enabled": enabled}}
+        last = [tool_result(content=[document])] if is_result else [tool_result(), document]
+        return talk(human("Step 0"), model(tool_use()), human(*last, marked(say("Read it"))))
+
+    assert why(step(0), shown(False)) == why(shown(True), shown(True)) == UNEXPLAINED
+    assert why(step(0), shown(True)) == why(shown(True), shown(False)) == ("settings-changed", "client", "citations")
+
+
+def test_a_first_image_in_a_result_is_no_change():
+    assert why(talk(human(marked(say("Go")))), looped(human(marked(tool_result(content=[IMAGE]))))) == UNEXPLAINED
+
+
+@pytest.mark.parametrize(
+    ("name", "minutes"), [("gpt-5.6-sol", 30), ("gpt-6-luna", 30), ("gpt-5.2", 1440), ("o3", 1440)]
+)
+def test_an_edit_comes_before_a_guessed_expiry(name, minutes):
+    def cause(idle, **changes):
+        return why(step(2, model=f"chat/{name}"), step(3, model=f"chat/{name}", **changes), ROUTES, 60 * idle)[0]
+
+    assert (cause(minutes - 1), cause(minutes + 1)) == ("unexplained", "expired")
+    assert cause(7, system="Other") == cause(minutes + 1, system="Other") == "system-changed"
+
+
+def test_a_configured_lifetime_is_no_guess():
+    table = table_for(
+        'providers.chat = {base_url = "http://127.0.0.1:3", format = "openai-chat", cache_ttl_seconds = 300}'
+    )
+    assert why(step(2, model="chat/gpt"), step(3, model="chat/gpt", system="Other"), table, 301)[0] == "expired"
+
+
 def test_the_first_image_changes_every_message():
     shown = with_message(step(3), 6, human(IMAGE, marked(say("Step 3"))))
     assert why(step(2), shown) == ("settings-changed", "client", "images")
@@ -246,6 +311,17 @@ def test_threads():
     assert len({thread(step(0)), *others}) == 4
 
 
+@pytest.mark.parametrize("header", [b"x-api-key", b"authorization"])
+def test_a_credential_names_the_thread_only_if_nothing_else_does(header):
+    def threads(key, *headers):
+        callers = [Caller([(header, b"Bearer " + secret), *headers]) for secret in (b"walrus", b"walrus", b"seal")]
+        turns = [fingerprint(sending(*planned(step(1))), key, caller) for caller in callers]
+        assert b"walrus" not in msgspec.msgpack.encode(turns)
+        return len({turn.thread for turn in turns})
+
+    assert (threads(""), threads("ana"), threads("", (b"x-claude-code-session-id", b"s"))) == (2, 1, 1)
+
+
 def test_what_cannot_miss_is_not_kept():
     assert turn_of({"model": SONNET, "messages": [human("Hi")]}) is None
     assert turn_of(step(2), headers={"request-class": "compaction"}) is None
@@ -301,5 +377,9 @@ def test_the_remedy_depends_on_whose_edit_it_was():
 
 
 def test_the_stored_form_changes_only_with_its_version():
-    stored = msgspec.msgpack.encode(turn_of(step(2, thinking={"type": "adaptive"}), betas=("a",)))
+    fields = msgspec.msgpack.decode(
+        msgspec.msgpack.encode(turn_of(step(2, thinking={"type": "adaptive"}), betas=("a",)))
+    )
+    del fields[9:], fields[7][1][4:]  # fields may be added at the end of the fingerprint, and of its head
+    stored = msgspec.msgpack.encode(fields)
     assert (FORMAT, hashlib.sha256(stored).hexdigest()[:16]) == (1, "a12f5241bba3f863")
