@@ -1,5 +1,5 @@
 # cython: language_level=3, binding=False, always_allow_keywords=False, auto_pickle=False
-"""What happens to every delta, from the TLS read to the write to the client, in Cython's pure-Python mode.
+"""What happens to every delta, from the TLS read to the client's socket, in Cython's pure-Python mode.
 
 `hatch_build.py` compiles this file to `proxy.net._pump`, and nothing imports it as it stands. Each class has a twin in
 plain Python, which serves where there was no compiler: `Tls.data_received` and `Shortcut.data_received`.
@@ -9,8 +9,11 @@ from ssl import SSLError, SSLZeroReturnError
 
 import cython
 from cython.cimports.libc.string import memchr, memcmp
+from cython.cimports.posix.unistd import write
 
-_RECORD = cython.declare(object, 16 * 1024)  # the most plain text in one TLS record
+# Every connection of the loop decrypts into this, and copies what came at once. No TLS record holds more.
+_PLAIN = cython.declare(bytearray, bytearray(16 * 1024))
+_READ_ARGUMENTS = cython.declare(tuple, (len(_PLAIN), _PLAIN))
 _DELTA = cython.declare(cython.p_const_char, b"event: content_block_delta\ndata: ")
 _DELTA_LENGTH = cython.declare(cython.Py_ssize_t, 33)
 _MOST_DIGITS = cython.declare(cython.Py_ssize_t, 4)
@@ -28,50 +31,65 @@ class Decrypter:
     _feed: object
     _read: object
     _stop: object
+    _is_between_records: cython.bint
 
     def __init__(self, incoming, session, deliver, stop):
         self._incoming, self._feed, self.deliver, self._stop = incoming, incoming.write, deliver, stop
         self._read = session._sslobj.read  # `SSLObject.read` only calls this, from a frame of Python
 
-    def data_received(self, data):
+    def data_received(self, data: bytes):
         self._feed(data)
-        pieces: list = []
+        pieces: list = None
         try:
-            # Each read takes one whole record, so an empty buffer means that none is left.
-            while not pieces or self._incoming.pending:
-                piece: bytes = self._read(_RECORD)
-                if not piece:
-                    raise SSLZeroReturnError
-                pieces.append(piece)
+            if self._is_between_records and _is_one_record(data, len(data)):
+                plain: bytes = self._next_record()
+            else:
+                pieces = []
+                # Each read takes one whole record, so an empty buffer means that none is left.
+                while self._incoming.pending:
+                    pieces.append(self._next_record())
+                plain = b"".join(pieces)
         except SSLError as error:
-            self._stop(pieces, error.with_traceback(None))
+            self._is_between_records = False
+            self._stop(pieces or [], error.with_traceback(None))
         else:
-            self.deliver(pieces[0] if len(pieces) == 1 else b"".join(pieces))
+            self._is_between_records = True
+            self.deliver(plain)
+
+    @cython.cfunc
+    def _next_record(self) -> bytes:
+        length: cython.Py_ssize_t = self._read(*_READ_ARGUMENTS)
+        if not length:
+            raise SSLZeroReturnError
+        return cython.cast(cython.p_char, _PLAIN)[:length]
 
 
 @cython.final
 @cython.cclass
 class Deltas:
-    """Gives `write` and `sent` each read that is whole HTTP chunks of whole deltas, and gives any other to `decline`.
-
-    `write` is the client's transport's own. That sends at once if nothing waits, and otherwise keeps the order and
-    pauses the upstream. A send on the descriptor would have to ask the transport first, and would save nothing.
-    """
+    """Sends on, and adds to `sent`, each read that is whole HTTP chunks of whole deltas. `decline` gets any other."""
 
     _write: object
+    _is_closing: object
+    _waiting_bytes: object
+    _descriptor: cython.int
     _decline: object
     _sent: list
     _events: cython.Py_ssize_t
     _event_bytes: cython.Py_ssize_t
     _unchecked: cython.Py_ssize_t
 
-    def __init__(self, write, decline, sent):
-        self._write, self._decline, self._sent = write, decline, sent
+    def __init__(self, client, decline, sent):
+        """`client` is a transport that is open."""
+        self._write, self._decline, self._sent = client.write, decline, sent
+        self._is_closing, self._waiting_bytes = client.is_closing, client.get_write_buffer_size
+        is_plain = client.get_extra_info("ssl_object") is None
+        self._descriptor = client.get_extra_info("socket").fileno() if is_plain else -1
 
     def data_received(self, data: bytes):
         self._unchecked += len(data)
         if self._unchecked <= _MOST_UNCHECKED and self._take(data, len(data)):
-            self._write(data)
+            self._send(data)
             self._sent.append(data)
         else:
             self._unchecked = 0
@@ -82,6 +100,17 @@ class Deltas:
         counts = self._events, self._event_bytes
         self._events = self._event_bytes = 0
         return counts
+
+    @cython.cfunc
+    def _send(self, data: bytes) -> cython.void:
+        """The transport is asked each time: once it closes, the descriptor may be another client's."""
+        if self._is_closing():
+            return
+        taken: cython.Py_ssize_t = 0
+        if self._descriptor >= 0 and not self._waiting_bytes():
+            taken = max(write(self._descriptor, cython.cast(cython.p_const_char, data), len(data)), 0)
+        if taken < len(data):
+            self._write(data[taken:])  # the transport keeps the order, pauses the upstream, and reports an error
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -108,6 +137,13 @@ class Deltas:
         self._events += events
         self._event_bytes += event_bytes
         return True
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _is_one_record(data: cython.p_const_uchar, length: cython.Py_ssize_t) -> cython.bint:
+    """A TLS record has a head of five bytes, which ends with the length of the rest."""
+    return length > 5 and length == 5 + data[3] * 256 + data[4]
 
 
 @cython.cfunc

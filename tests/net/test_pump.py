@@ -1,15 +1,19 @@
 """Deltas that go around the parser, compiled and in Python: what is taken, and that order and flow control hold."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import random
 import re
 import socket
+import ssl
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +21,7 @@ from proxy.messages.stream.message import PING
 from proxy.messages.stream.usage import DELTA_FRAMING
 from proxy.messages.wire.sse import encode_event
 from proxy.net import compiled
+from proxy.net.tls import Tls
 from proxy.serve.relay.leg import Leg
 from tests.support.blocks import ask, dump
 from tests.support.events import stream
@@ -54,6 +59,12 @@ async def begin(line):
     return wire, exchange, writers[0].transport
 
 
+def transport(write, sock=None, waiting=lambda: 0):
+    """With no socket it is one that speaks TLS."""
+    extra = {"socket": sock} if sock else {"ssl_object": object()}
+    return SimpleNamespace(write=write, is_closing=bool, get_write_buffer_size=waiting, get_extra_info=extra.get)
+
+
 def deltas_by_the_book(read):
     """The events of a read that is whole chunks of whole deltas, or else None."""
     events = []
@@ -77,7 +88,7 @@ def test_a_read_is_taken_only_if_it_is_whole_chunks_of_whole_deltas(relay):
 
     def check(read):
         written, declined, sent = [], [], []
-        deltas = compiled.pump.Deltas(written.append, declined.append, sent)
+        deltas = compiled.pump.Deltas(transport(written.append), declined.append, sent)
         deltas.data_received(read)
         expected = deltas_by_the_book(read) or []
         assert (written, sent, declined) == (([read], [read], []) if expected else ([], [], [read]))
@@ -89,6 +100,20 @@ def test_a_read_is_taken_only_if_it_is_whole_chunks_of_whole_deltas(relay):
         check(sound[:at]), check(sound[at:])
         for byte in b"", b"\r", b"\n", b"0", b"F", b"g", b"\0", b"\xe1":
             check(sound[: at - 1] + byte + sound[at:])
+
+
+@only_compiled
+def test_the_rest_of_a_short_send_goes_to_the_transport_and_is_not_overtaken(relay):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        buffered, large, small = bytearray(), chunk(delta("x" * 60_000)), chunk(delta("y"))
+        deltas = compiled.pump.Deltas(transport(buffered.extend, ours, buffered.__len__), None, [])
+        deltas.data_received(large)
+        got = theirs.recv(100_000)
+        deltas.data_received(small)  # the kernel has room for it by now
+        assert got and got + buffered == large + small
 
 
 async def test_lone_deltas_go_around_the_parser_and_are_counted_and_kept(relay, line, parsed):
@@ -116,6 +141,37 @@ async def test_several_deltas_chunks_or_records_in_one_read_take_the_pump(relay,
     leg.settle()
     assert not parsed
     assert leg.joiner.spend.output_characters - counted == sum(len(event) - DELTA_FRAMING for event in events)
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+async def test_tls_records_are_all_delivered_wherever_reads_cut_them(relay, version):
+    authority, got = trustme.CA(), bytearray()
+    serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("localhost").configure_cert(serving)
+    authority.configure_trust(trusting)
+    serving.maximum_version = version
+    to_server, from_server = ssl.MemoryBIO(), ssl.MemoryBIO()
+    server = serving.wrap_bio(to_server, from_server, server_side=True)
+    tls = Tls(SimpleNamespace(connection_made=id, data_received=got.extend), trusting, "localhost")
+    starting = asyncio.create_task(tls.start(SimpleNamespace(write=to_server.write, is_closing=bool, set_protocol=id)))
+    while not starting.done():
+        await asyncio.sleep(0)
+        with contextlib.suppress(ssl.SSLWantReadError):
+            server.do_handshake()
+        if from_server.pending:
+            tls.data_received(from_server.read())
+    rng, sent = random.Random(0), b""
+    for _ in range(300):
+        for _ in range(rng.choice((1, 1, 2, 5))):
+            sent += (text := rng.randbytes(rng.choice((1, 150, 150, 20_000))))
+            server.write(text)
+        outgoing = from_server.read()
+        cuts = sorted({0, len(outgoing), *rng.sample(range(len(outgoing)), rng.choice((0, 0, 1, 3)))})
+        for start, end in itertools.pairwise(cuts):
+            tls.data_received(outgoing[start:end])
+        assert got == sent
+        got.clear()
+        sent = b""
 
 
 async def test_deltas_without_end_still_meet_the_limit_on_what_is_kept(relay, line):
@@ -164,10 +220,8 @@ async def test_deltas_for_a_client_that_has_left_never_reach_the_next_owner_of_i
         one, other = map(stack.enter_context, socket.socketpair())
         ends |= {one.fileno(): other, other.fileno(): one}
         assert len(ends) < 500
-    try:
+    with contextlib.suppress(RuntimeError):  # which a closed transport raises
         shortcut.data_received(chunk(delta("secret")))
-    except RuntimeError as refusal:
-        assert "closed" in str(refusal)
     with pytest.raises(BlockingIOError):
         ends[descriptor].recv(1000, socket.MSG_DONTWAIT)
 

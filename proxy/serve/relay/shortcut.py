@@ -68,8 +68,8 @@ class _Pumped(Shortcut):
         self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
     ) -> None:
         super().__init__(source, write, client, decoder, spend)
-        assert compiled.pump is not None
-        self._deltas = compiled.pump.Deltas(write, source.data_received, self._sent)
+        assert compiled.pump is not None and client.reply is not None
+        self._deltas = compiled.pump.Deltas(client.reply.connection.transport, source.data_received, self._sent)
         self.data_received = self._deltas.data_received  # type: ignore[method-assign]
 
     def _characters_in(self, sent: bytes) -> int:
