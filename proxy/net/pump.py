@@ -8,12 +8,14 @@ plain Python, which serves where there was no compiler: `Tls.data_received` and 
 from ssl import SSLError, SSLZeroReturnError
 
 import cython
-from cython.cimports.libc.string import memchr, memcmp
+from cython.cimports.cpython.bytearray import PyByteArray_Resize
+from cython.cimports.libc.string import memchr, memcmp, memcpy
 from cython.cimports.posix.unistd import write
 
 # Every connection of the loop decrypts into this, and copies what came at once. No TLS record holds more.
-_PLAIN = cython.declare(bytearray, bytearray(16 * 1024))
-_READ_ARGUMENTS = cython.declare(tuple, (len(_PLAIN), _PLAIN))
+_BUFFER = cython.declare(bytearray, bytearray(16 * 1024))
+_READ_ARGUMENTS = cython.declare(tuple, (len(_BUFFER), _BUFFER))
+_plain = cython.declare(cython.p_char, _BUFFER)
 _DELTA = cython.declare(cython.p_const_char, b"event: content_block_delta\ndata: ")
 _DELTA_LENGTH = cython.declare(cython.Py_ssize_t, 33)
 _MOST_DIGITS = cython.declare(cython.Py_ssize_t, 4)
@@ -23,107 +25,68 @@ _MOST_UNCHECKED = cython.declare(cython.Py_ssize_t, 128 * 1024)
 
 @cython.final
 @cython.cclass
-class Decrypter:
-    """Gives the plain text of each read to `deliver`. If TLS raises an error, `stop` gets it with the text so far."""
-
-    deliver = cython.declare(object, visibility="public")
-    _incoming: object
-    _feed: object
-    _read: object
-    _stop: object
-    _is_between_records: cython.bint
-
-    def __init__(self, incoming, session, deliver, stop):
-        self._incoming, self._feed, self.deliver, self._stop = incoming, incoming.write, deliver, stop
-        self._read = session._sslobj.read  # `SSLObject.read` only calls this, from a frame of Python
-
-    def data_received(self, data: bytes):
-        self._feed(data)
-        pieces: list = None
-        try:
-            if self._is_between_records and _is_one_record(data, len(data)):
-                plain: bytes = self._next_record()
-            else:
-                pieces = []
-                # Each read takes one whole record, so an empty buffer means that none is left.
-                while self._incoming.pending:
-                    pieces.append(self._next_record())
-                plain = b"".join(pieces)
-        except SSLError as error:
-            self._is_between_records = False
-            self._stop(pieces or [], error.with_traceback(None))
-        else:
-            self._is_between_records = True
-            self.deliver(plain)
-
-    @cython.cfunc
-    def _next_record(self) -> bytes:
-        length: cython.Py_ssize_t = self._read(*_READ_ARGUMENTS)
-        if not length:
-            raise SSLZeroReturnError
-        return cython.cast(cython.p_char, _PLAIN)[:length]
-
-
-@cython.final
-@cython.cclass
 class Deltas:
-    """Sends on, and adds to `sent`, each read that is whole HTTP chunks of whole deltas. `decline` gets any other."""
+    """Sends on, and keeps, each read that is whole HTTP chunks of whole deltas. `decline` gets any other."""
 
     _write: object
     _is_closing: object
     _waiting_bytes: object
     _descriptor: cython.int
     _decline: object
-    _sent: list
+    _sent: bytearray
     _events: cython.Py_ssize_t
     _event_bytes: cython.Py_ssize_t
     _unchecked: cython.Py_ssize_t
 
-    def __init__(self, client, decline, sent):
+    def __init__(self, client, decline):
         """`client` is a transport that is open."""
-        self._write, self._decline, self._sent = client.write, decline, sent
+        self._write, self._decline, self._sent = client.write, decline, bytearray()
         self._is_closing, self._waiting_bytes = client.is_closing, client.get_write_buffer_size
         is_plain = client.get_extra_info("ssl_object") is None
         self._descriptor = client.get_extra_info("socket").fileno() if is_plain else -1
 
     def data_received(self, data: bytes):
-        self._unchecked += len(data)
-        if self._unchecked <= _MOST_UNCHECKED and self._take(data, len(data)):
-            self._send(data)
-            self._sent.append(data)
-        else:
+        if not self.take(data, len(data)):
             self._unchecked = 0
             self._decline(data)
 
-    def count(self):
-        """The events that were sent since the last call, and their bytes without the chunks' framing."""
-        counts = self._events, self._event_bytes
-        self._events = self._event_bytes = 0
-        return counts
+    def collect(self):
+        """Since the last call: what was sent, the events in it, and their bytes without the chunks' framing."""
+        collected = self._sent, self._events, self._event_bytes
+        self._sent, self._events, self._event_bytes = bytearray(), 0, 0
+        return collected
 
     @cython.cfunc
-    def _send(self, data: bytes) -> cython.void:
-        """The transport is asked each time: once it closes, the descriptor may be another client's."""
-        if self._is_closing():
-            return
-        taken: cython.Py_ssize_t = 0
-        if self._descriptor >= 0 and not self._waiting_bytes():
-            taken = max(write(self._descriptor, cython.cast(cython.p_const_char, data), len(data)), 0)
-        if taken < len(data):
-            self._write(data[taken:])  # the transport keeps the order, pauses the upstream, and reports an error
+    def take(self, data: cython.p_const_char, length: cython.Py_ssize_t) -> cython.bint:
+        if self._unchecked + length > _MOST_UNCHECKED or not self._count(data, length):
+            return False
+        self._unchecked += length
+        kept: cython.Py_ssize_t = len(self._sent)
+        if PyByteArray_Resize(self._sent, kept + length):
+            raise MemoryError
+        memcpy(cython.cast(cython.p_char, self._sent) + kept, data, length)
+        # The transport is asked each time: once it closes, the descriptor may be another client's.
+        if not self._is_closing():
+            taken: cython.Py_ssize_t = 0
+            if self._descriptor >= 0 and not self._waiting_bytes():
+                taken = max(write(self._descriptor, data, length), 0)
+            if taken < length:
+                self._write(data[taken:length])  # it keeps the order, pauses the upstream, and reports an error
+        return True
 
     @cython.cfunc
     @cython.exceptval(check=False)
-    def _take(self, at: cython.p_const_char, length: cython.Py_ssize_t) -> cython.bint:
-        """Count the read's deltas, if it holds nothing else. A run of digits stops at the zero that ends `bytes`."""
+    def _count(self, at: cython.p_const_char, length: cython.Py_ssize_t) -> cython.bint:
+        """Count the read's deltas, if it holds nothing else."""
         end: cython.p_const_char = at + length
         events: cython.Py_ssize_t = 0
         event_bytes: cython.Py_ssize_t = 0
+        value: cython.int
         while at < end:
             size: cython.Py_ssize_t = 0
             digits: cython.Py_ssize_t = 0
-            while digits < _MOST_DIGITS and _hex_value(at[digits]) >= 0:
-                size = size * 16 + _hex_value(at[digits])
+            while digits < min(_MOST_DIGITS, end - at) and (value := _hex_value(at[digits])) >= 0:
+                size = size * 16 + value
                 digits += 1
             if end - at < digits + size + 4 or memcmp(at + digits, b"\r\n", 2):
                 return False
@@ -137,6 +100,57 @@ class Deltas:
         self._events += events
         self._event_bytes += event_bytes
         return True
+
+
+@cython.final
+@cython.cclass
+class Decrypter:
+    """Gives the plain text of each read to `deliver`. If TLS raises an error, `stop` gets it with the text so far."""
+
+    _incoming: object
+    _feed: object
+    _read: object
+    _stop: object
+    _deliver: object
+    _deltas: Deltas
+    _is_between_records: cython.bint
+
+    def __init__(self, incoming, session, stop):
+        self._incoming, self._feed, self._stop = incoming, incoming.write, stop
+        self._read = session._sslobj.read  # `SSLObject.read` only calls this, from a frame of Python
+
+    def deliver_to(self, deliver):
+        owner = getattr(deliver, "__self__", None)
+        self._deliver, self._deltas = deliver, owner if isinstance(owner, Deltas) else None
+
+    def data_received(self, data: bytes):
+        self._feed(data)
+        pieces: list = None
+        try:
+            if self._is_between_records and _is_one_record(data, len(data)):
+                length: cython.Py_ssize_t = self._decrypt_record()
+                if self._deltas is not None and self._deltas.take(_plain, length):
+                    return
+                pieces = [_plain[:length]]
+            else:
+                pieces = []
+                # Each read takes one whole record, so an empty buffer means that none is left.
+                while self._incoming.pending:
+                    length = self._decrypt_record()
+                    pieces.append(_plain[:length])
+        except SSLError as error:
+            self._is_between_records = False
+            self._stop(pieces or [], error.with_traceback(None))
+        else:
+            self._is_between_records = True
+            self._deliver(b"".join(pieces))
+
+    @cython.cfunc
+    def _decrypt_record(self) -> cython.Py_ssize_t:
+        length: cython.Py_ssize_t = self._read(*_READ_ARGUMENTS)
+        if not length:
+            raise SSLZeroReturnError
+        return length
 
 
 @cython.cfunc

@@ -63,8 +63,8 @@ class Tls(asyncio.Protocol, asyncio.Transport):
     def _use_pump(self) -> None:
         """Have the compiled twin of `data_received` take its place."""
         if compiled.pump is not None:
-            deliver = self._above.data_received
-            self._decrypter = compiled.pump.Decrypter(self._incoming, self._session, deliver, self._hand_up)
+            self._decrypter = compiled.pump.Decrypter(self._incoming, self._session, self._hand_up)
+            self._decrypter.deliver_to(self._above.data_received)
             self.data_received = self._decrypter.data_received  # type: ignore[method-assign]
             self._below.set_protocol(self)  # a transport looks the method up only when it is given a protocol
 
@@ -148,7 +148,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
         self._above = cast(asyncio.Protocol, protocol)
         if self._decrypter is not None:
-            self._decrypter.deliver = self._above.data_received
+            self._decrypter.deliver_to(self._above.data_received)
 
     def get_write_buffer_size(self) -> int:
         return self._below.get_write_buffer_size()

@@ -87,12 +87,12 @@ def test_a_read_is_taken_only_if_it_is_whole_chunks_of_whole_deltas(relay):
     reads = st.lists(st.lists(events, max_size=3).map(b"".join).map(chunk), min_size=1, max_size=3).map(b"".join)
 
     def check(read):
-        written, declined, sent = [], [], []
-        deltas = compiled.pump.Deltas(transport(written.append), declined.append, sent)
+        written, declined = [], []
+        deltas = compiled.pump.Deltas(transport(written.append), declined.append)
         deltas.data_received(read)
         expected = deltas_by_the_book(read) or []
-        assert (written, sent, declined) == (([read], [read], []) if expected else ([], [], [read]))
-        assert deltas.count() == (len(expected), sum(len(event) + 2 for event in expected))
+        assert (written, declined) == (([read], []) if expected else ([], [read]))
+        assert deltas.collect() == (b"".join(written), len(expected), sum(len(event) + 2 for event in expected))
 
     given(reads)(check)()
     sound = chunk(delta("a") + delta("b")) + chunk(delta("c" * 60))
@@ -109,7 +109,7 @@ def test_the_rest_of_a_short_send_goes_to_the_transport_and_is_not_overtaken(rel
         ours.setblocking(False)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         buffered, large, small = bytearray(), chunk(delta("x" * 60_000)), chunk(delta("y"))
-        deltas = compiled.pump.Deltas(transport(buffered.extend, ours, buffered.__len__), None, [])
+        deltas = compiled.pump.Deltas(transport(buffered.extend, ours, buffered.__len__), None)
         deltas.data_received(large)
         got = theirs.recv(100_000)
         deltas.data_received(small)  # the kernel has room for it by now

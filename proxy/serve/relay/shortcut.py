@@ -46,17 +46,17 @@ class Shortcut(Bypass):
 
     def settle(self) -> bool:
         """Count and keep what was sent since the last call, if anything. At each read, that cost 3% of a turn."""
-        if not self._sent:
-            return False
-        sent = b"".join(self._sent)
-        self._spend.output_characters += self._characters_in(sent)
-        self._sent.clear()
+        sent, characters = self._collect()
+        self._spend.output_characters += characters
         if self._client.kept is not None:
             self._client.kept += sent
-        return True
+        return bool(sent)
 
-    def _characters_in(self, sent: bytes) -> int:
-        return len(sent) - len(self._sent) * self._FRAMING
+    def _collect(self) -> tuple[bytes, int]:
+        sent = b"".join(self._sent)
+        characters = len(sent) - len(self._sent) * self._FRAMING
+        self._sent.clear()
+        return sent, characters
 
 
 class _Pumped(Shortcut):
@@ -69,12 +69,12 @@ class _Pumped(Shortcut):
     ) -> None:
         super().__init__(source, write, client, decoder, spend)
         assert compiled.pump is not None and client.reply is not None
-        self._deltas = compiled.pump.Deltas(client.reply.connection.transport, source.data_received, self._sent)
+        self._deltas = compiled.pump.Deltas(client.reply.connection.transport, source.data_received)
         self.data_received = self._deltas.data_received  # type: ignore[method-assign]
 
-    def _characters_in(self, sent: bytes) -> int:
-        events, event_bytes = self._deltas.count()
-        return int(event_bytes - events * DELTA_FRAMING)
+    def _collect(self) -> tuple[bytes, int]:
+        sent, events, event_bytes = self._deltas.collect()
+        return sent, event_bytes - events * DELTA_FRAMING
 
 
 class _Reframing(Shortcut):
