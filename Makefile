@@ -5,7 +5,7 @@ BIN := .venv/bin
 # An install compiles the pump, so it is done again when one of these changes.
 BUILT_FROM := pyproject.toml hatch_build.py proxy/net/pump.py
 
-.PHONY: run demo test lint format bench bench-micro bench-faults clean
+.PHONY: run demo test lint format bench bench-micro bench-faults bench-instructions clean
 
 run: .venv/.run
 	$(BIN)/seamline serve --console $(ARGS)
@@ -30,6 +30,9 @@ bench: .venv/.bench
 
 bench-faults: .venv/.bench
 	$(BIN)/python -m bench faults $(ARGS)
+
+bench-instructions: .venv/.bench
+	$(BIN)/python -m bench instructions $(ARGS)
 
 bench-micro: .venv/.dev
 	$(BIN)/pytest bench/micro --benchmark-columns=median,iqr,rounds $(ARGS)

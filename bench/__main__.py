@@ -17,6 +17,7 @@ from rich.text import Text
 from bench.agents import MODEL
 from bench.client import Endpoint
 from bench.faults import run_faults
+from bench.instructions import LOADS, count_instructions, recorded, this_build
 from bench.report.page import page
 from bench.report.summary import summary
 from bench.report.tables import comparison, differences, tables
@@ -25,6 +26,7 @@ from bench.subjects import BenchError, Subject
 from bench.suite import FORMAT, QUICK, SCENARIOS, Plan, Results, Suite
 from proxy.app.process.system import raise_descriptor_limit
 from proxy.config.urls import parse_url
+from proxy.net.compiled import RELAY
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 150)
@@ -170,6 +172,25 @@ def faults(
         verdicts.add_row(name, found, "ok" if holds else "FAILED")
     console.print(seen, verdicts)
     raise typer.Exit(0 if all(holds for *_, holds in checks) else 1)
+
+
+@app.command()
+def instructions(
+    profiles: Annotated[Path | None, _option("Save each load's callgrind profile in this folder.")] = None,
+) -> None:
+    """Count instructions under valgrind. Exits 1 if a load is past its ceiling in bench/ceilings.toml."""
+    build, ceilings = recorded()
+    if profiles is not None:
+        profiles.mkdir(parents=True, exist_ok=True)
+    counts = uvloop.run(count_instructions(profiles))
+    over = {load for load in LOADS if counts[load] > ceilings[load]}
+    table = Table("Load", "Instructions", "Ceiling", "")
+    for load, name in LOADS.items():
+        table.add_row(name, f"{counts[load]:,}", f"{ceilings[load]:,}", "OVER" if load in over else "ok")
+    console.print(table, f"Counted on {this_build()}, with the {RELAY} relay.", sep="\n")
+    if build != this_build():
+        console.print(f"The ceilings were set on {build}, whose counts may differ.")
+    raise typer.Exit(1 if over else 0)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ class Agent:
 
     def __init__(self, seed: int, size: int, model: str = MODEL, *, damaged: bool = False, thinks: bool = True) -> None:
         self._random, self._seed, self._damaged, self._thinks = random.Random(seed), seed, damaged, thinks
+        self._model = model
         self._rounds = self._orders = 0
         tools: list[dict[str, Any]] = [
             {"name": f"Tool{n}", "description": self._text(1800), "input_schema": {"type": "object", "properties": {}}}
@@ -89,6 +90,13 @@ class Agent:
         if grows:
             self._history += plain
         return body, order
+
+    def small_request(self, events: int, gap_ms: float) -> tuple[bytes, Order]:
+        """About 1 KB, with no tools or history."""
+        self._orders += 1
+        order = Order(f"nonce{self._seed}x{self._orders}z", events, gap_ms)
+        question = {"role": "user", "content": f"{self._text(800)} {order}"}
+        return _dump({"model": self._model, "messages": [question], "max_tokens": 256, "stream": True}), order
 
     def _text(self, length: int) -> str:
         start = self._random.randrange(len(_corpus()) - length)

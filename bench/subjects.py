@@ -53,6 +53,11 @@ providers.chat = {{base_url = "{{upstream}}/v1", format = "openai-chat", api_key
 combos.pair.targets = ["first/{MODEL}", "second/{MODEL}"]
 keys.bench = {{key = "bench-key", models = ["claude-*", "gpt"]}}
 """
+_TEAM_CONFIG = """
+server.ledger = "{folder}/team-{port}.db"
+providers.anthropic = {base_url = "{upstream}", first_party = true, api_key = "provider-key"}
+keys.bench = {key = "bench-key", team = "bench", budget_usd = 1_000_000}
+"""
 _VERTEX_CONFIG = """
 providers.cloud = {format = "vertex", base_url = "{upstream}/v1", region = "global", project = "bench", api_key = "x"}
 """
@@ -60,7 +65,7 @@ _BEDROCK_CONFIG = 'providers.cloud = {format = "bedrock", base_url = "{upstream}
 # Made up, and static, so that nothing looks for real ones.
 _AWS = {"AWS_ACCESS_KEY_ID": "AKIABENCH", "AWS_SECRET_ACCESS_KEY": "made-up", "AWS_EC2_METADATA_DISABLED": "true"}
 # Settings of yours that would change what is measured, or send it elsewhere.
-_NOT_INHERITED = re.compile("(?i)SEAMLINE_|HTTPS?_PROXY|OTEL_|AWS_|GOOGLE_|AZURE_")
+_NOT_INHERITED = re.compile("(?i)SEAMLINE_(?!NO_EXTENSIONS)|HTTPS?_PROXY|OTEL_|AWS_|GOOGLE_|AZURE_")
 
 
 class BenchError(Exception):
@@ -82,6 +87,7 @@ DIRECT = Subject("direct")
 NATIVE = Subject("seamline", f"{_SEAMLINE} --upstream {{upstream}} --first-party")
 RELAYING = Subject("seamline, pause_turn=relay", NATIVE.command, environ={"SEAMLINE_PAUSE_TURN": "relay"})
 COMBO = Subject("seamline, key and combo", f"{_SEAMLINE} --config {{config}}", _ROUTED_CONFIG, "pair")
+TEAM = Subject("seamline, key, budget and ledger", COMBO.command, _TEAM_CONFIG)
 TRANSLATED = Subject("seamline, to openai-chat", COMBO.command, _ROUTED_CONFIG, "chat/gpt")
 VERTEX = Subject("seamline, to Vertex", COMBO.command, _VERTEX_CONFIG)
 BEDROCK = Subject("seamline, to Bedrock, signed", COMBO.command, _BEDROCK_CONFIG, environ=_AWS)
@@ -193,9 +199,11 @@ class Lab:
         self, name: str, command: list[str], environ: Mapping[str, str], endpoint: Endpoint
     ) -> AsyncIterator[Running]:
         log = self.folder / f"{time.monotonic_ns()}.log"
+        # A proxy keeps its ledger in the state folder, where it would meet the user's own or another subject's.
+        environ = {**self._environ, "XDG_STATE_HOME": str(log.with_suffix(".state")), **environ}
         try:
             with log.open("wb") as output:
-                child = subprocess.Popen(command, stdout=output, stderr=output, env=self._environ | dict(environ))
+                child = subprocess.Popen(command, stdout=output, stderr=output, env=environ)
         except OSError as error:
             raise BenchError(f"{name} cannot be started: {command[0]}: {error.strerror}.") from None
         process = psutil.Process(child.pid)

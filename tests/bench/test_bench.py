@@ -10,14 +10,19 @@ from pathlib import Path
 
 import pytest
 import trustme
+from typer.testing import CliRunner
 
+from bench.__main__ import app
 from bench.agents import Agent, Order
-from bench.client import BadReplyError, Reply
+from bench.client import BadReplyError, Endpoint, Reply
 from bench.faults import ledger_check
+from bench.instructions import recorded
+from bench.scenarios import Load
 from bench.sessions import DAMAGES, HEALTHY
-from bench.subjects import BenchError, Lab, nginx
+from bench.subjects import NATIVE, BenchError, Lab, nginx
 from bench.suite import SCENARIOS
 from bench.timed import timed
+from proxy.config.urls import parse_url
 from tests.support.events import OVERLOADED, stream
 from tests.support.mending import plan, refusal
 from tests.support.proxies import program
@@ -43,6 +48,31 @@ def test_transcripts_are_valid_unless_damaged(damaged):
     assert 190_000 < len(body) < 210_000 and Order.found_in(body) == order
     assert bool(refusal(json.loads(body))) == damaged
     assert plan(body)[0].reasons == (["advisor-orphan-result"] if damaged else [])
+
+
+def test_agents_have_different_conversations():
+    endpoint = Endpoint(parse_url("http://127.0.0.1:1"))
+    agents = Load(200, 20, 1, 0, 0.5, 1).new_agents(endpoint)
+    requests = [json.loads(agent.request(1, 0)[0]) for agent in agents]
+    for part in (lambda request: request["messages"][0], lambda request: request["system"]):
+        assert len({json.dumps(part(request)) for request in requests}) == len(agents)
+
+
+async def test_a_subjects_ledger_stays_out_of_the_users_state_folder(state_folder):
+    async with Lab.open() as lab, lab.run(NATIVE) as proxy:
+        assert Path(proxy.process.environ()["XDG_STATE_HOME"]).parent == lab.folder
+    assert not list(state_folder.iterdir())
+
+
+@pytest.mark.parametrize(("excess", "status"), [(0, 0), (1, 1)])
+def test_a_count_past_its_ceiling_fails_the_command(monkeypatch, excess, status):
+    async def count(profiles):
+        ceilings = recorded()[1]
+        return ceilings | {"event": ceilings["event"] + excess}
+
+    monkeypatch.setattr("bench.__main__.count_instructions", count)
+    result = CliRunner().invoke(app, ["instructions"])
+    assert (result.exit_code, result.output.count("OVER")) == (status, excess)
 
 
 @pytest.mark.parametrize(
