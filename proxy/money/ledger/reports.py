@@ -8,7 +8,7 @@ from msgspec import Raw
 from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.queries import LARGEST_PAGE, NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
+from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
 from proxy.money.ledger.rows import clean
 from proxy.money.ledger.schema import AMOUNTS
 from proxy.money.ledger.writing import EVENTS
@@ -20,7 +20,10 @@ TOTALS = (
     "lostUsd", "unpricedUsd",
 )  # fmt: skip
 _SUMMED = (*AMOUNTS, "unpriced")
+_IN_ROWS_ONLY = frozenset(("session", "agent"))  # the daily totals have neither
 _MOST_GROUPS = 100_000
+_MOST_WITH_ONE_ID = 400  # each takes two values in a query, and SQLite before 3.32 allows 999
+_Part = tuple[str, list[Any]]  # a query that sums, and its values
 
 
 def grouping(query: Query) -> list[str]:
@@ -32,7 +35,7 @@ def grouping(query: Query) -> list[str]:
 
 
 def usage(db: Database, query: Query) -> list[Json]:
-    """Whole days come from the daily totals, which are few and outlive the rows."""
+    """Add up spend. Whole days come from the daily totals where they can, since those are few and outlive the rows."""
     allow(query, "by", *SPAN, *DIMENSIONS)
     by = grouping(query)
     since, until = span(query)
@@ -40,34 +43,84 @@ def usage(db: Database, query: Query) -> list[Json]:
         start = start_of_day(query["day"], "day: must be a date, such as 2026-12-01.")
         since, until = max(since, start), min(until, start + DAY)
     first, last = -(-since // DAY), until // DAY
-    if first >= last or {"session", "agent"} & {*by, *query}:
-        parts = [_sums("requests", by, query, since, until)]
-    else:
+    whole_from = _whole_from(db)
+    if first >= last:
+        parts = []
+    elif _IN_ROWS_ONLY.isdisjoint((*by, *query)):
         parts = [_sums("days", by, query, first, last)]
-        edges = (since, first * DAY), (last * DAY, until)
-        parts += [_sums("requests", by, query, start, end) for start, end in edges if start < end]
-    sums = [f"COALESCE(SUM({name}), 0) AS {name}" for name in _SUMMED]
-    order = ", ".join((*(["day"] if "day" in by else []), "cost DESC", *by))
-    found = db.query(
-        f"SELECT {', '.join((*by, *sums))} FROM ({' UNION ALL '.join(sql for sql, _ in parts)}) AS parts"
-        f" {_group(by)} ORDER BY {order} LIMIT {_MOST_GROUPS + 1}",
-        [value for _, values in parts for value in values],
-    )
+    else:
+        parts = [_sums("requests", by, query, first * DAY, last * DAY)]
+        parts += _deleted(by, query, first, min(last, whole_from // DAY + 1))
+    edges = [(since, until)] if first > last else [(since, first * DAY), (last * DAY, until)]
+    for start, end in edges:
+        parts.append(_sums("requests", by, query, start, end))
+        if start < min(end, whole_from):
+            parts += _deleted_in_part_of_a_day(db, by, query, start, end, whole_from)
+    found = _add_up(db, by, parts)
     if len(found) > _MOST_GROUPS:
         raise ApiError(400, f"That is more than {_MOST_GROUPS:,} rows. Ask for a shorter time, or group by less.")
     return [_shown(by, row[: len(by)]) | _totals(row[len(by) :]) for row in found]
 
 
-def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int) -> tuple[str, list[Any]]:
+def _whole_from(db: Database) -> int:
+    """The time from which no request has been deleted. The oldest always go first."""
+    ((oldest,),) = db.query("SELECT MIN(at) FROM requests")
+    return NEVER if oldest is None else int(oldest)
+
+
+def _deleted(by: Sequence[str], query: Query, first: int, last: int) -> list[_Part]:
+    """The deleted requests of whole days: the daily totals less the rows that remain. They have no session or agent."""
+    if any(query.get(name) for name in _IN_ROWS_ONLY):
+        return []
+    query = _without_sessions(query)
+    return [_sums("days", by, query, first, last), _sums("requests", by, query, first * DAY, last * DAY, negated=True)]
+
+
+def _deleted_in_part_of_a_day(
+    db: Database, by: Sequence[str], query: Query, start: int, end: int, whole_from: int
+) -> list[_Part]:
+    """A day's deleted requests have lost their times, so a part of the day can count either all of them or none."""
+    day = start // DAY
+    if start == day * DAY and end >= whole_from:
+        return _deleted(by, query, day, day + 1)
+    if any(_add_up(db, (), _deleted((), _without_sessions(query), day, day + 1))[0]):
+        raise ApiError(
+            400,
+            f"{'until' if start == day * DAY else 'since'}: requests of {moment(start).date()} are past ledger_days, "
+            "so only the day's totals are left. Give a date without a time.",
+        )
+    return []
+
+
+def _without_sessions(query: Query) -> Query:
+    return {name: value for name, value in query.items() if name not in _IN_ROWS_ONLY}
+
+
+def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int, *, negated: bool = False) -> _Part:
     where = Where()
     where.add("day >= ? AND day < ?" if table == "days" else "at >= ? AND at < ?", start, end)
     where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
-    columns = [f"at / {DAY} AS day" if name == "day" and table != "days" else name for name in by]
+    sources = {} if table == "days" else {"day": f"at / {DAY}"}
+    if table == "days" or negated:
+        sources |= dict.fromkeys(_IN_ROWS_ONLY, "''")
+    columns = [f"{sources.get(name, name)} AS {name}" for name in by]
     selects = []
     for source, held in (table, AMOUNTS), (f"unpriced_{table}", ("unpriced",)):
-        sums = [f"SUM({name if name in held else 0}) AS {name}" for name in _SUMMED]
+        sums = [f"{'-' * negated}SUM({name if name in held else 0}) AS {name}" for name in _SUMMED]
         selects.append(f"SELECT {', '.join((*columns, *sums))} FROM {source} WHERE {where} {_group(by)}")
     return " UNION ALL ".join(selects), where.values * 2
+
+
+def _add_up(db: Database, by: Sequence[str], parts: Sequence[_Part]) -> list[tuple[Any, ...]]:
+    sums = [f"COALESCE(SUM({name}), 0) AS {name}" for name in _SUMMED]
+    # Where nothing was deleted, the totals and the rows cancel out, and must not show as an empty group.
+    having = f"HAVING {' OR '.join(f'SUM({name}) <> 0' for name in _SUMMED)}" if by else ""
+    order = ", ".join((*(["day"] if "day" in by else []), "cost DESC", *by))
+    return db.query(
+        f"SELECT {', '.join((*by, *sums))} FROM ({' UNION ALL '.join(sql for sql, _ in parts)}) AS parts"
+        f" {_group(by)} {having} ORDER BY {order} LIMIT {_MOST_GROUPS + 1}",
+        [value for _, values in parts for value in values],
+    )
 
 
 def _group(by: Sequence[str]) -> str:
@@ -84,7 +137,7 @@ def _totals(amounts: Sequence[int]) -> Json:
 
 
 def requests(db: Database, query: Query) -> Json:
-    """Newest first. Unknown parameters are ignored."""
+    """List requests, newest first. Unknown parameters are ignored."""
     limit = page_size(query)
     where = Where("entry IS NOT NULL")
     where.add("at >= ? AND at < ?", *span(query))
@@ -112,15 +165,15 @@ def _find(db: Database, request_id: str) -> list[tuple[Any, ...]]:
     select = "SELECT at, id, session FROM requests WHERE"
     if (at := time_of(request_id)) is not None:
         return db.query(f"{select} at = ? AND id = ? LIMIT 1", (at, request_id))
-    if found := db.query(f"{select} upstream_id = ? LIMIT {LARGEST_PAGE}", (request_id,)):
+    if found := db.query(f"{select} upstream_id = ? LIMIT {_MOST_WITH_ONE_ID}", (request_id,)):
         return found
     # The few requests of several attempts have an index to themselves, which is scanned.
     holds_it = "other_ids IS NOT NULL AND replace(' ' || other_ids || ' ', ?, '') <> ' ' || other_ids || ' '"
-    return db.query(f"{select} {holds_it} LIMIT {LARGEST_PAGE}", (f" {request_id} ",))
+    return db.query(f"{select} {holds_it} LIMIT {_MOST_WITH_ONE_ID}", (f" {request_id} ",))
 
 
 def sessions(db: Database, query: Query) -> Json:
-    """Latest activity first. A session is counted within its key."""
+    """List sessions, latest activity first. A session is counted within its key."""
     allow(query, "prefix", "key", "team", "failed", "limit", "before", *SPAN)
     limit = page_size(query)
     since, until = span(query)

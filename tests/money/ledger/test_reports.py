@@ -8,7 +8,7 @@ from proxy.money.bills import Bill
 from proxy.money.ledger import reports
 from proxy.money.ledger.rows import Miss
 from proxy.money.ledger.sheets import as_csv
-from proxy.money.ledger.writing import write_rows
+from proxy.money.ledger.writing import delete_oldest, write_rows
 from proxy.money.usage import Pass
 from tests.support.ledgers import row
 
@@ -155,3 +155,50 @@ def test_csv_holds_no_formula_and_no_exponent():
     found = list(csv.reader(as_csv(["name", "cost"], [{"name": name, "cost": 3e-9} for name in names]).splitlines()))
     assert [name for name, _ in found[1:]] == ["'=SUM(A1)", "' +1", "'-2", "'@x", "a;'=1", 'say "hi", twice', ""]
     assert found[1][1] == "0.000000003"
+
+
+def delete_until(db, when):
+    delete_oldest(db, row(when).at, lambda key: False)
+
+
+@pytest.mark.parametrize("when", ["2026-03-01 12:00", "2026-03-03 00:00", "2026-03-03 12:00", "2026-04-01 00:00"])
+def test_deleted_requests_are_in_every_grouping(db, rows, when):
+    guessed = row("2026-03-01 11:00", key="ana", session="s-one", cost=0)
+    guessed.bill.unpriced = guessed.bill.passes[0].unpriced = 7_000_000
+    write_rows(db, [guessed])
+    [total] = reports.usage(db, {})
+    delete_until(db, when)
+    assert total["unpricedUsd"] == 0.007
+    for by in (*reports.DIMENSIONS, "day,session,agent,key"):
+        found = reports.usage(db, {"by": by})
+        assert {column: pytest.approx(sum(one[column] for one in found)) for column in total} == total
+
+
+def test_deleted_requests_have_no_session_and_no_agent(db, rows):
+    assert costs(db, "session", key="ana") == [("s-two", 1, 7), ("s-one", 3, 3)]
+    delete_until(db, "2026-03-03 12:00")
+    assert costs(db, "session,agent", key="ana") == [(None, None, 3, 9), ("s-one", None, 1, 1)]
+    assert costs(db, "key", session="s-one") == [("ana", 1, 1)]
+    assert costs(db, "key", session="", since="2026-03-03") == [("ci", 1, 1), (None, 1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("query", "answer"),
+    [
+        ({"since": "2026-03-01T11:00Z"}, "since"),
+        ({"until": "2026-03-02T11:00Z"}, "until"),
+        ({"since": "2026-03-03T07:00Z", "until": "2026-03-03T21:00Z", "session": "s-one"}, "since"),
+        ({"since": "2026-03-02T00:00Z"}, 4),
+        ({"since": "2026-02-20T07:00Z"}, 6),
+        ({"since": "2026-03-03T07:00Z", "key": "ana"}, 1),
+        ({"since": "2026-03-03T20:00Z"}, 2),
+        ({"until": "2026-03-03T21:00Z"}, 5),
+    ],
+)
+def test_a_time_of_day_is_refused_only_if_it_needs_deleted_requests(db, rows, query, answer):
+    delete_until(db, "2026-03-03 12:00")
+    if isinstance(answer, int):
+        assert reports.usage(db, query)[0]["requests"] == answer
+    else:
+        with pytest.raises(ApiError, match=f"{answer}: .*ledger_days"):
+            reports.usage(db, query)
