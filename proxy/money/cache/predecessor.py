@@ -24,6 +24,11 @@ def choose(recent: Sequence[Fingerprint], turn: Fingerprint, *, is_whole_thread:
     return 0 if is_whole_thread else None
 
 
+def has_history(turn: Fingerprint) -> bool:
+    """Whether the turn holds a reply, as any that continues another does."""
+    return any(piece.flags & pieces.ASSISTANT for piece in pieces.unpack(turn.client.messages))
+
+
 def choose_trimmed(recent: Sequence[Fingerprint], turn: Fingerprint) -> int | None:
     """Find which of a session's recent turns this one continues without its oldest messages."""
     new = Layout(turn, turn.client)

@@ -1,11 +1,12 @@
 """The last few turns of each thread, as digests, from which any process can tell whether the next one missed.
 
-A healthy turn is stored and never compared: no stored count would make it a miss.
+A healthy turn is only stored. It is never compared, because its counts already show that it lost nothing.
 """
 
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 
 import msgspec
@@ -17,7 +18,6 @@ from proxy.money.cache.diagnose import diagnose
 from proxy.money.cache.fingerprint import Fingerprint
 from proxy.money.ledger.database import Database
 from proxy.money.ledger.rows import Miss, Row, clean
-from proxy.money.prices import Price
 from proxy.money.units import DAY, micros
 
 TABLES = (
@@ -25,7 +25,7 @@ TABLES = (
         answered_at BIGINT NOT NULL, cached BIGINT NOT NULL, has_tools BIGINT NOT NULL, size BIGINT NOT NULL,
         digests BLOB NOT NULL, PRIMARY KEY (thread, slot))""",
     "CREATE INDEX turns_by_time ON turns (at, size)",
-    # Providers that report reads alone, and have reported one.
+    # This lists the providers that report only reads, once they have reported one.
     "CREATE TABLE caching_providers (provider TEXT PRIMARY KEY) WITHOUT ROWID",
 )
 _COLUMNS = ("id", "at", "answered_at", "cached", "has_tools")
@@ -33,7 +33,11 @@ _REPLACE = "ON CONFLICT (thread, slot) DO UPDATE SET " + ", ".join(
     f"{name} = excluded.{name}" for name in (*_COLUMNS, "size", "digests")
 )
 _SLOTS = 8  # room for the side calls and retries between two turns
+_RECENT_THREADS = f"""SELECT thread FROM turns JOIN (SELECT at, id FROM requests
+    WHERE session = ? AND session <> '' AND key = ? AND agent = ? AND at < ? ORDER BY at DESC LIMIT {_SLOTS})
+    AS recent ON turns.at = recent.at AND turns.id = recent.id"""
 _ALL_SLOTS = frozenset(range(_SLOTS))
+_THREADS_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 values
 _LIFETIME = 7 * DAY
 _MOST_BYTES = 64 * MB
 _LONGEST_WHERE = 300
@@ -45,6 +49,7 @@ _decode = msgspec.msgpack.Decoder(Fingerprint).decode
 
 
 class _Kept(Struct, gc=False):
+    thread: int
     slot: int
     id: str
     at: int
@@ -55,11 +60,34 @@ class _Kept(Struct, gc=False):
     is_new: bool = False
 
 
+class _Sessions:
+    """Finds a session's recent turns in other threads, for a turn whose first message no thread starts with."""
+
+    def __init__(
+        self, db: Database, batch: Sequence[tuple[Row, Fingerprint]], threads: defaultdict[int, list[_Kept]]
+    ) -> None:
+        self._db, self._batch, self._threads = db, batch, threads
+
+    def turns_of(self, row: Row) -> list[_Kept]:
+        names = row.session, row.key, row.agent
+        found = {thread for (thread,) in self._db.query(_RECENT_THREADS, (*names, row.at))} | self._in_batch[names]
+        self._threads.update(_load(self._db, found.difference(self._threads)))
+        return [old for thread in found for old in self._threads[thread]]
+
+    @cached_property
+    def _in_batch(self) -> dict[tuple[str, str, str], set[int]]:
+        found = defaultdict(set)
+        for row, turn in self._batch:
+            found[row.session, row.key, row.agent].add(turn.thread)
+        return found
+
+
 def find_misses(db: Database, rows: Sequence[Row]) -> None:
     """Set `miss` on each row that missed, and keep its turn for the next."""
     if not (turns := [(row, row.fingerprint) for row in rows if row.fingerprint is not None]):
         return
     threads = _load(db, {turn.thread for _, turn in turns})
+    sessions = _Sessions(db, turns, threads)
     reading: set[str] = set()
     recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
     for row, turn in turns:
@@ -71,7 +99,7 @@ def find_misses(db: Database, rows: Sequence[Row]) -> None:
             db.insert("caching_providers", [(turn.provider,)], "ON CONFLICT DO NOTHING")
         if first.may_have_missed:
             row.waits = row.can_wait and row.at > recently
-            row.miss = None if row.waits else _find_miss(db, row, turn, kept, row.bill.price)
+            row.miss = None if row.waits else _find_miss(db, row, turn, kept, sessions)
         _keep(row, turn, kept, last.prompt if turn.is_automatic else last.cache_read + last.cache_write)
     _save(db, threads)
 
@@ -89,29 +117,31 @@ def prune(db: Database, before: int) -> None:
 
 
 def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
-    # Padded to a power of two, so that few statements need preparing.
-    padded = [*names, *[0] * ((1 << (len(names) - 1).bit_length()) - len(names))]
-    sql = f"SELECT thread, slot, {', '.join(_COLUMNS)} FROM turns WHERE thread IN ({','.join('?' * len(padded))})"
     threads: defaultdict[int, list[_Kept]] = defaultdict(list)
-    for found in db.query(sql, padded):
-        threads[found[0]].append(_Kept(*found[1:]))
+    listed = list(names)
+    for start in range(0, len(listed), _THREADS_IN_A_QUERY):
+        some = listed[start : start + _THREADS_IN_A_QUERY]
+        # The list is padded to a power of two, so that few statements need preparing.
+        some += [0] * ((1 << (len(some) - 1).bit_length()) - len(some))
+        sql = f"SELECT thread, slot, {', '.join(_COLUMNS)} FROM turns WHERE thread IN ({','.join('?' * len(some))})"
+        for found in db.query(sql, some):
+            threads[found[0]].append(_Kept(*found))
     return threads
 
 
-def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], price: Price) -> Miss | None:
-    first = row.bill.first
-    if not any(first.lost(old.cached) for old in kept):
+def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], sessions: _Sessions) -> Miss | None:
+    first, price = row.bill.first, row.bill.price
+    if any(old.id != row.id for old in kept):
+        earlier = _candidates(row, turn, kept)
+        turns = _read_turns(db, earlier)
+        chosen = predecessor.choose(turns, turn, is_whole_thread=len(kept) < _SLOTS) if turns else None
+    elif row.session and predecessor.has_history(turn):
+        earlier = _candidates(row, turn, sessions.turns_of(row))
+        turns = _read_turns(db, earlier)
+        chosen = predecessor.choose_trimmed(turns, turn)
+    else:
         return None
-    # An entry can be read only once its writer's answer has begun.
-    earlier = [
-        old for old in kept if old.answered_at <= row.at and old.has_tools == turn.has_tools and old.id != row.id
-    ]
-    if not earlier:
-        return None
-    earlier.sort(key=_AT, reverse=True)
-    turns = _read_turns(db, turn.thread, earlier)
-    chosen = predecessor.choose(turns, turn, is_whole_thread=len(kept) < _SLOTS)
-    if chosen is None or not (tokens := first.lost(earlier[chosen].cached)):
+    if chosen is None or price is None or not (tokens := first.lost(earlier[chosen].cached)):
         return None
     before = turns[chosen]
     if before.is_automatic and not db.query("SELECT 1 FROM caching_providers WHERE provider = ?", (before.provider,)):
@@ -123,16 +153,29 @@ def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], pri
     return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, price.lost(tokens, first))
 
 
-def _read_turns(db: Database, thread: int, kept: Sequence[_Kept]) -> list[Fingerprint]:
-    if any(old.turn is None for old in kept):
+def _candidates(row: Row, turn: Fingerprint, kept: Sequence[_Kept]) -> list[_Kept]:
+    """The turns that this one may continue, newest first. There are none if it would be a miss after none of them."""
+    lost = row.bill.first.lost
+    if not any(lost(old.cached) for old in kept) or (not turn.has_tools and any(old.has_tools for old in kept)):
+        return []
+    # An entry can be read only once its writer's answer has begun.
+    earlier = [
+        old for old in kept if old.answered_at <= row.at and old.has_tools == turn.has_tools and old.id != row.id
+    ]
+    return sorted(earlier, key=_AT, reverse=True)[:_SLOTS]
+
+
+def _read_turns(db: Database, kept: Sequence[_Kept]) -> list[Fingerprint]:
+    for thread in {old.thread for old in kept if old.turn is None}:
         stored = dict(db.query("SELECT slot, digests FROM turns WHERE thread = ?", (thread,)))
         for old in kept:
-            old.turn = old.turn or _decode(stored[old.slot])
+            if old.thread == thread and old.turn is None:
+                old.turn = _decode(stored[old.slot])
     return [old.turn for old in kept if old.turn]
 
 
 def _keep(row: Row, turn: Fingerprint, kept: list[_Kept], cached: int) -> None:
-    """A turn that left nothing is kept only to stop the next from being held to an older one."""
+    """Give the turn a slot. One that cached nothing gets one only so that the next is not compared with an older."""
     if not (cached or kept) or row.id in map(_ID, kept):
         return
     if len(kept) < _SLOTS:
@@ -141,7 +184,7 @@ def _keep(row: Row, turn: Fingerprint, kept: list[_Kept], cached: int) -> None:
         kept.sort(key=_AT, reverse=True)
         slot = kept.pop().slot
     answered_at = row.at + micros(row.first_byte or 0)
-    kept.append(_Kept(slot, row.id, row.at, answered_at, cached, int(turn.has_tools), turn, is_new=True))
+    kept.append(_Kept(turn.thread, slot, row.id, row.at, answered_at, cached, int(turn.has_tools), turn, is_new=True))
 
 
 def _save(db: Database, threads: dict[int, list[_Kept]]) -> None:

@@ -13,10 +13,11 @@ from proxy.messages.stream.usage import LegUsage
 from proxy.messages.wire.sse import each_data
 from proxy.money.ledger import recent_turns
 from proxy.money.ledger.rows import Miss, Row
+from proxy.money.ledger.writing import write_rows
 from proxy.money.prices import Prices
 from proxy.money.units import DAY, micros
 from proxy.routing.table import RoutingTable
-from tests.support.blocks import SONNET, human, marked, model, say
+from tests.support.blocks import SONNET, human, marked, model, notice, say
 from tests.support.ledgers import bill
 from tests.support.turns import TOOLS, step, turn_of, with_message
 
@@ -55,6 +56,7 @@ class Agent:
     def write(self, *rows):
         with self.db.transaction():
             recent_turns.find_misses(self.db, rows)
+            write_rows(self.db, [row for row in rows if not row.waits])
         return [row.miss for row in rows]
 
     def send(self, *arguments, **options):
@@ -139,6 +141,63 @@ def test_an_edit_in_a_long_conversation_is_not_taken_for_a_return_to_an_earlier_
     assert agent.kept() == 8
     miss = agent.send(with_message(step(13), 19, model("Trimmed")), usage(read=N + 45_000, write=20_000))
     assert (miss.cause, miss.where, miss.lost_tokens) == ("history-changed", "messages.19", 15_000)
+
+
+ENDINGS = {
+    "a block": lambda prompt, note: [human(prompt, marked(say(note)))],
+    "a message": lambda prompt, note: [human(prompt), notice(marked(say(note)))],
+    "the same text": lambda prompt, note: [human(marked(say(f"{prompt} {note}")))],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("healthy", [0, 3])
+def test_every_turn_that_drops_the_last_ones_reminder_is_a_miss(agent, ending, healthy):
+    agent.grow(range(1, healthy + 1))
+    misses = []
+    for number in range(healthy + 1, healthy + 13):
+        messages = step(number)["messages"][:-1] + ENDINGS[ending](f"Step {number}", "Remember")
+        misses.append(agent.send(step(number, messages=messages), usage(write=N + 5000 * number)))
+    expected = [("history-changed", N + 5000 * number) for number in range(healthy + 1, healthy + 12)]
+    assert [miss and (miss.cause, miss.lost_tokens) for miss in misses[1:]] == expected
+
+
+def test_many_questions_after_one_reply_raise_no_alarm(agent):
+    for name in range(12):
+        assert agent.send(branch(1, f"Question {name}"), usage(read=N + 5000 * name, write=1000)) is None
+    for name in range(12):
+        request = with_message(with_message(step(2), 2, human(f"Question {name}")), 3, model(f"Answer {name}"))
+        assert agent.send(request, usage(read=N + 5000 * name + 1000, write=2000)) is None
+
+
+def window(number, dropped, *opening, **changes):
+    return step(number, **changes) | {"messages": [*opening, *step(number)["messages"][dropped:]]}
+
+
+@pytest.mark.parametrize("is_one_batch", [False, True])
+@pytest.mark.parametrize("offset", [0, 1, 6])
+def test_each_turn_of_a_sliding_window_is_a_miss(agent, is_one_batch, offset):
+    rows = [agent.row(window(4 + n, 2 * n + offset), WRITES, session="s") for n in range(12)]
+    misses = agent.write(*rows) if is_one_batch else [agent.write(one)[0] for one in rows]
+    assert misses == [None, *[Miss("history-changed", "client", "messages.0", N, N * 2300)] * 11]
+
+
+@pytest.mark.parametrize(
+    ("later", "fields"),
+    [
+        (window(5, 2), {"session": "another"}),
+        (window(5, 2), {"agent": "another"}),
+        (window(5, 2), {"key": "another"}),
+        (window(5, 2, tools=[]), {}),
+        (window(5, 7, human("A summary")), {}),
+        (window(0, 0, model("Done 3"), human("A summary")), {}),
+        (window(0, 0, human("Step 2"), model("Another answer")), {}),
+        (window(4, 8), {}),
+    ],
+)
+def test_what_only_resembles_a_sliding_window_is_no_miss(agent, later, fields):
+    agent.send(step(4), WRITES, session="s")
+    assert agent.send(later, WRITES, **{"session": "s"} | fields) is None
 
 
 def test_a_return_to_an_earlier_turn_is_no_miss(agent):

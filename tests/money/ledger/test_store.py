@@ -3,12 +3,14 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.config.problems import ConfigError
-from proxy.money.ledger import schema
+from proxy.money.ledger import recent_turns, reports, schema
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import write_rows
 from tests.support.ledgers import row
+from tests.support.turns import step, turn_of
 
 
 def test_rows_of_any_number_are_inserted_and_added_up(db):
@@ -146,3 +148,6 @@ def old_sqlite(tmp_path, monkeypatch):
 def test_a_burst_fits_the_statements_of_an_old_sqlite(old_sqlite):
     write_rows(old_sqlite, [row(session=str(number), upstream_ids=["req_same"]) for number in range(1100)])
     assert old_sqlite.query("SELECT COUNT(*) FROM requests") == [(1100,)]
+    assert reports.requests(old_sqlite, {"id": "req_same"})["requests"]
+    turn = turn_of(step(1))
+    recent_turns.find_misses(old_sqlite, [row(fingerprint=replace(turn, thread=number)) for number in range(1100)])
