@@ -1,4 +1,4 @@
-"""Refusals that concern what blocks hold: images, citations and the parts of results."""
+"""Refusals that concern what blocks hold: images, PDFs, citations and the parts of results."""
 
 import base64
 import re
@@ -25,12 +25,24 @@ def check_contents(transcript: Transcript) -> None:
     for path, source in images:
         if source["type"] == "base64":
             _check_image(f"{path}.image.source.base64", source, is_one_of_many=len(images) > _MANY_IMAGES)
+    for path, block in blocks:
+        if block["type"] == "document" and block["source"]["type"] == "base64":
+            _check_pdf(f"{path}.pdf.source.base64.data", block["source"]["data"])
     if not transcript.is_partial:
         _check_citations(blocks)
 
 
 def check_picky(transcript: Transcript) -> None:
     """What only some hosts refuse."""
+    for index, block in enumerate(transcript.system):
+        is_scoped = "scope" in (block.get("cache_control") or {})
+        need(not is_scoped, f"system.{index}.cache_control.ephemeral.scope: Extra inputs are not permitted")
+    for index, tool in enumerate(transcript.all_tools()):
+        is_eager = "eager_input_streaming" in tool
+        need(not is_eager, f"tools.{index}.custom.eager_input_streaming: Extra inputs are not permitted")
+    has_format = (transcript.request.get("output_config") or {}).get("format")
+    is_structured = has_format or any(tool.get("strict") for tool in transcript.all_tools())
+    need(not is_structured, "structured_outputs not supported in your workspace.")
     for path, block in _with_parts(transcript):
         need(
             ".tool_result." not in path or not block.get("cache_control"),
@@ -69,6 +81,15 @@ def _check_image(path: str, source: Json, *, is_one_of_many: bool) -> None:
     need(
         side <= most, f"{path}.data: At least one of the image dimensions exceed max allowed size{which}: {most} pixels"
     )
+
+
+def _check_pdf(path: str, encoded: str) -> None:
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        data = b""
+    need(data.startswith(b"%PDF"), f"{path}: The PDF specified was not valid.")
+    need(b"/Encrypt" not in data, f"{path}: The PDF specified is password protected.")
 
 
 def _check_citations(blocks: list[tuple[str, Json]]) -> None:

@@ -15,6 +15,9 @@ def check_fields(request: Json, *, generates: bool) -> None:
         need(isinstance(request[name], kind), f"{name}: Input should be a valid {kind.__name__}")
     messages = request["messages"]
     need(messages, "messages: at least one message is required")
+    if request.get("fallback_credit_token") and isinstance(tail := messages[-1]["content"], list):
+        is_paused = tail and tail[-1]["type"] == "server_tool_use"
+        need(not is_paused, "fallback_credit_token: the request does not match the one that was refused")
     for index, message in enumerate(messages):
         role, where = message["role"], f"messages.{index}"
         need(role in ("user", "assistant", "system"), f"{where}.role: Input should be 'user' or 'assistant'")

@@ -10,6 +10,7 @@ from zlib import crc32
 from proxy.simulator.check_request import unknown_tag
 from proxy.simulator.transcript import Json, RefusalError, need
 
+EXPIRED = "The security token included in the request is expired"
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -31,6 +32,7 @@ _VERTEX_PATH = re.compile(
     r"/v1/projects/[^/]+/locations/[^/]+/publishers/anthropic/models/([^/]+):(?:rawPredict|streamRawPredict)"
 )
 _BEDROCK_ID = re.compile(r"([a-z-]+\.)?anthropic\.(claude-.+?)(-v\d(?::\d)?)?")
+_NO_PROFILE = {("apac.", "claude-sonnet-4-5"), ("apac.", "claude-sonnet-4-6"), ("jp.", "claude-opus-4-5")}
 _NEW_VERSION = "2026-10-21"
 _SEARCH_BETA = "tool-search-tool-2025-10-19"
 _EDITS_BETA = "context-management-2025-06-27"
@@ -80,6 +82,7 @@ class _Bedrock(Dialect):
         if (found := _BEDROCK_ID.fullmatch(self._model_id)) is None:
             raise RefusalError("The provided model identifier is invalid.")
         geography, model, revision = found.groups()
+        need((geography, re.sub(r"-\d{8}$", "", model)) not in _NO_PROFILE, "The provided model identifier is invalid.")
         is_older = bool(revision) or model == "claude-sonnet-4-6"
         if self.path == _COUNT:
             need(is_older and not geography, "The provided model doesn't support counting tokens.")
@@ -89,7 +92,7 @@ class _Bedrock(Dialect):
         betas = _listed_betas(body)
         need(_BETAS.issuperset(betas), "invalid beta flag")
         versions = ["bedrock-2023-05-31"] if is_older else ["bedrock-2023-05-31", _NEW_VERSION]
-        _check(body, betas, versions, _FIELDS, ("advisor_", "web_"))
+        _check(body, betas, versions, _FIELDS | {"user_profile_id"}, ("advisor_", "web_"))
         return body | {"model": model, "stream": self._streams}, betas
 
     def whole(self, answer: Json) -> Json:
@@ -101,6 +104,7 @@ class _Bedrock(Dialect):
     def refuse(self, refusal: RefusalError, request_id: str) -> tuple[int, object, dict[str, str]]:
         status = {401: 403, 529: 503}.get(refusal.status, refusal.status)
         name = _AWS_EXCEPTIONS.get(status, "InternalServerException")
+        name = "ExpiredTokenException" if str(refusal) == EXPIRED else name
         return status, {"message": str(refusal)}, {"x-amzn-errortype": name}
 
 
@@ -140,8 +144,9 @@ def aws_frame(event: bytes) -> bytes:
     if event.startswith(b"event: ping"):
         return b""
     if event.startswith(b"event: error"):
-        named = {":exception-type": "serviceUnavailableException", ":message-type": "exception"}
-        payload = {"message": json.loads(data)["error"]["message"]}
+        error = json.loads(data)["error"]
+        name = "throttlingException" if error["type"] == "rate_limit_error" else "serviceUnavailableException"
+        named, payload = {":exception-type": name, ":message-type": "exception"}, {"message": error["message"]}
     else:
         named = {":event-type": "chunk", ":content-type": "application/json", ":message-type": "event"}
         payload = {"bytes": base64.b64encode(data).decode(), "p": "abcdefghijklmnopqrstuvwxyz"[: len(data) % 26]}

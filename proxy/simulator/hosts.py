@@ -25,6 +25,25 @@ def finish_call(call: Json, model: str, account: str) -> Json:
     return call | {"id": call["id"][-9:]} if model.startswith("mistral") else call
 
 
+def chat_usage(model: str, prompt: dict[str, int], text: int, reasoning: int) -> Json:
+    """Usage as this host reports it. `prompt` has the Messages API's three input counts."""
+    read, written = prompt.get("cache_read_input_tokens", 0), prompt.get("cache_creation_input_tokens", 0)
+    total = prompt["input_tokens"] + read + written
+    usage: Json = {
+        "prompt_tokens": total,
+        "completion_tokens": text if model.startswith("grok") else text + reasoning,
+        "total_tokens": total + text + reasoning,
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
+    }
+    if model.startswith("kimi"):
+        usage["cached_tokens"] = read
+    elif read or written:
+        usage["prompt_tokens_details"] = {"cached_tokens": read, "cache_write_tokens": written}
+    if "/" in model:  # OpenRouter names a model's maker, and states its charge
+        usage["cost"] = usage["total_tokens"] / 1e6
+    return usage
+
+
 def gives_phases(model: str) -> bool:
     return model.startswith("gpt-6")
 
@@ -108,6 +127,18 @@ def _schemas(request: Json, account: str) -> None:
                     need(keyword not in schema, f"{invalid} '{keyword}' is not permitted.")
 
 
+def _newer_limit_name(request: Json, account: str) -> None:
+    need(
+        "max_tokens" not in request,
+        "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.",
+    )
+
+
+def _short_answers(request: Json, account: str) -> None:
+    words = "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]"
+    need(request.get("max_tokens", 1) <= 8192, words)
+
+
 def _no_effort(request: Json, account: str) -> None:
     need("reasoning_effort" not in request, "Unrecognized request argument supplied: reasoning_effort")
     for name in request.get("reasoning", ()):
@@ -144,5 +175,7 @@ _HOSTS = {
         ),
     ),
     "gpt-4": (_no_effort, _schemas),
-    "gpt-6": (_reasoning_model, _schemas),
+    "gpt-6": (_newer_limit_name, _reasoning_model, _schemas),
+    "deepseek-chat": (_short_answers,),
+    "azure": (_newer_limit_name,),
 }

@@ -2,14 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from proxy.simulator.cache import PromptCache, count_tokens
 from proxy.simulator.check_contents import check_contents, check_picky
 from proxy.simulator.check_history import check_history
 from proxy.simulator.check_request import check_fields, check_markers, check_tools
 from proxy.simulator.hosts import check_host
-from proxy.simulator.script import ADVICE, Reply, directives, pieces, write_reply
+from proxy.simulator.script import ADVICE, EMOJI, Reply, directives, pieces, write_reply
 from proxy.simulator.seals import ANY_ACCOUNT, BINDING_BETA, Chain, check_seals
 from proxy.simulator.transcript import Json, RefusalError, Transcript
 
@@ -73,11 +73,17 @@ def event(kind: str, /, **fields: object) -> bytes:
     return f"event: {kind}\ndata: {data}\n\n".encode()
 
 
-def events(message: Json) -> Iterator[bytes]:
+def events(message: Json, modifiers: Collection[str] = ()) -> Iterator[bytes]:
     usage = message["usage"]
     opening = {name: count for name, count in usage.items() if "input" in name or name == "cache_creation"} | {
         "output_tokens": 1
     }
+    stop: Json = {}
+    if "late" in modifiers:
+        stop = {"usage": usage}
+        opening, usage = ({name: n for name, n in part.items() if "cache" not in name} for part in (opening, usage))
+    if "zeros" in modifiers:
+        usage = {name: 0 if "input" in name else n for name, n in usage.items() if isinstance(n, int)}
     yield event("message_start", message=message | {"content": [], "stop_reason": None, "usage": opening})
     yield event("ping")
     for index, block in enumerate(message["content"]):
@@ -87,12 +93,13 @@ def events(message: Json) -> Iterator[bytes]:
             yield event("content_block_delta", index=index, delta=delta)
         yield event("content_block_stop", index=index)
     yield event("message_delta", delta={"stop_reason": message["stop_reason"], "stop_sequence": None}, usage=usage)
-    yield event("message_stop")
+    yield event("message_stop", **stop)
 
 
 def _split(block: Json) -> tuple[Json, list[Json]]:
     if block["type"] == "text":
-        return block | {"text": ""}, [{"type": "text_delta", "text": piece} for piece in pieces(block["text"])]
+        words = [block["text"]] if block["text"].endswith(EMOJI) else pieces(block["text"])
+        return block | {"text": ""}, [{"type": "text_delta", "text": piece} for piece in words]
     if block["type"] == "thinking":
         deltas = [{"type": "thinking_delta", "thinking": piece} for piece in pieces(block["thinking"])]
         signature = {"type": "signature_delta", "signature": block["signature"]}

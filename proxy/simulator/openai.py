@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from proxy.simulator.cache import count_tokens
-from proxy.simulator.hosts import check_host, finish_call, gives_phases
+from proxy.simulator.cache import PromptCache, count_tokens
+from proxy.simulator.hosts import chat_usage, check_host, finish_call, gives_phases
 from proxy.simulator.messages import event
 from proxy.simulator.script import Reply, pieces, write_reply
 from proxy.simulator.seals import encrypt
@@ -25,7 +25,8 @@ _COMMON = {
     "store",
     "metadata",
 }
-_CHAT = _COMMON | {"messages", "max_completion_tokens", "stop", "stream_options", "reasoning_effort", "response_format"}
+_LIMITS = {"max_tokens", "max_completion_tokens"}
+_CHAT = _COMMON | _LIMITS | {"messages", "stop", "stream_options", "reasoning_effort", "response_format"}
 _RESPONSES = _COMMON | {"input", "instructions", "max_output_tokens", "reasoning", "include", "text"}
 _PARTS = ("text", "image_url", "file", "input_text", "output_text", "input_image", "input_file")
 
@@ -36,14 +37,9 @@ class _Reading:
     """Checks that each call is answered directly, while collecting the messages."""
 
     def __init__(self, request: Json, known: set[str], functions: list[Json]) -> None:
-        need(
-            "max_tokens" not in request,
-            "Unsupported parameter: 'max_tokens' is not supported with this model. "
-            "Use 'max_completion_tokens' instead.",
-        )
         for name in request:
             need(name in known, f"Unknown parameter: '{name}'.")
-        for name, least in ("max_completion_tokens", 1), ("max_output_tokens", 16):
+        for name, least in ("max_tokens", 1), ("max_completion_tokens", 1), ("max_output_tokens", 16):
             need(request.get(name, least) >= least, f"Invalid '{name}': integer below minimum value.")
         for function in functions:
             self._check_name(function["name"])
@@ -58,7 +54,8 @@ class _Reading:
             self._check_answered()
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
         for part in parts:
-            need(part["type"] in _PARTS and "cache_control" not in part, f"Invalid content part: '{part['type']}'.")
+            is_known = part["type"] in _PARTS and ("cache_control" not in part or "claude" in self._model)
+            need(is_known, f"Invalid content part: '{part['type']}'.")
         blocks = [{"type": "text", "text": part.get("text", "")} for part in parts]
         self._messages.append({"role": role, "content": blocks})
 
@@ -91,9 +88,34 @@ class _Reading:
         need(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", name), "Invalid 'name': expected at most 64 of [a-zA-Z0-9_-].")
 
 
-def chat(request: Json, account: str) -> Answer:
+def _prompt_counts(request: Json, account: str, cache: PromptCache) -> dict[str, int]:
+    """Claude caches up to a marker, and Kimi caches unasked. Other models report no cache here."""
+    is_kimi = request["model"].startswith("kimi")
+    if not is_kimi and "claude" not in request["model"]:
+        return {"input_tokens": count_tokens(json.dumps(request))}
+    messages = []
+    for message in request["messages"]:
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
+        marker = next((part["cache_control"] for part in parts if "cache_control" in part), None)
+        block = {"type": "text", "text": json.dumps(message)} | ({"cache_control": marker} if marker else {})
+        messages.append({"role": "assistant" if message["role"] == "assistant" else "user", "content": [block]})
+    marker = {"type": "ephemeral"} if is_kimi else request.get("cache_control")
+    return cache.charge(Transcript({"model": request["model"], "messages": messages, "cache_control": marker}), account)
+
+
+def _cut_short(reply: Reply, request: Json) -> bool:
+    """DeepSeek keeps to `max_tokens`, here at a word for each token, and ignores the newer name."""
+    most, last = request.get("max_tokens") if request["model"].startswith("deepseek") else None, reply.content[-1]
+    if most is None or len(words := pieces(last.get("text", ""))) <= most:
+        return False
+    last["text"] = "".join(words[:most])
+    return True
+
+
+def chat(request: Json, account: str, cache: PromptCache) -> Answer:
     check_host(request, account)
-    reading = _Reading(request, _CHAT, [tool["function"] for tool in request.get("tools", ())])
+    known = _CHAT | ({"cache_control"} if "claude" in request["model"] else set())
+    reading = _Reading(request, known, [tool["function"] for tool in request.get("tools", ())])
     need(len(request.get("stop") or ()) <= 4, "Invalid 'stop': array too long. Expected at most 4.")
     for message in request["messages"]:
         if message["role"] == "tool":
@@ -103,6 +125,7 @@ def chat(request: Json, account: str) -> Answer:
         for call in message.get("tool_calls", ()):
             reading.call(call["id"], call["function"]["name"])
     reply = reading.reply(account)
+    is_cut = _cut_short(reply, request)
     said: Json = {"role": "assistant", "content": None}
     deltas: list[Json] = [{"role": "assistant", "content": ""}]
     for block in reply.content:
@@ -118,15 +141,18 @@ def chat(request: Json, account: str) -> Answer:
         elif name := {"text": "content", "thinking": "reasoning_content"}.get(block["type"]):
             said[name] = block[block["type"]]
             deltas += [{name: piece} for piece in pieces(said[name])]
-    finish = "tool_calls" if "tool_calls" in said else "stop"
-    read, written = count_tokens(json.dumps(request)), count_tokens(json.dumps(said))
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": 0, "model": request["model"]}
+    finish = "tool_calls" if "tool_calls" in said else "length" if is_cut else "stop"
+    thought = count_tokens(said["reasoning_content"]) if "reasoning_content" in said else 0
+    prompt = _prompt_counts(request, account, cache)
+    usage = chat_usage(request["model"], prompt, count_tokens(json.dumps(said)) - thought, thought)
+    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": 0, "model": request["model"], **_tier(reply)}
 
     def chunks() -> Iterator[bytes]:
         bodies: list[Json] = [{"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
         bodies.append({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
-        if (request.get("stream_options") or {}).get("include_usage"):
+        if request["model"].startswith("kimi"):
+            bodies[-1]["choices"][0]["usage"] = usage
+        elif (request.get("stream_options") or {}).get("include_usage"):
             bodies.append({"choices": [], "usage": usage})
         for body in bodies:
             yield b"data: %b\n\n" % json.dumps({**head, "object": "chat.completion.chunk", **body}).encode()
@@ -169,19 +195,27 @@ def responses(request: Json, account: str) -> Answer:
     read, written = count_tokens(json.dumps(request)), count_tokens(json.dumps(output))
     usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
     response = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "created_at": 0, "model": request["model"]}
-    whole = {**response, "status": "completed", "output": output, "usage": usage}
+    whole = {**response, "status": "completed", "output": output, "usage": usage, **_tier(reply)}
 
     def stream() -> Iterator[bytes]:
         yield event("response.created", response={**response, "status": "in_progress", "output": []})
-        for index, item in enumerate(output):
+        endings = []
+        for index, item in enumerate(() if "final" in reply.modifiers else output):
             kind, text, empty = _streamed(item)
             yield event("response.output_item.added", output_index=index, item=item | empty)
             for piece in pieces(text):
                 yield event(f"response.{kind}.delta", output_index=index, item_id=item["id"], delta=piece)
-            yield event("response.output_item.done", output_index=index, item=item)
+            endings.append(event("response.output_item.done", output_index=index, item=item))
+            if "late" not in reply.modifiers:
+                yield endings.pop()
+        yield from endings
         yield event("response.completed", response=whole)
 
     return whole, stream(), reply
+
+
+def _tier(reply: Reply) -> Json:
+    return {"service_tier": reply.modifiers["tier"]} if reply.modifiers.get("tier") else {}
 
 
 def _item(block: Json, account: str) -> Json | None:

@@ -14,10 +14,26 @@ from proxy.simulator.seals import encrypt
 from proxy.simulator.transcript import Json, RefusalError, Transcript, has_type, is_server_result
 
 ADVICE = "Read the failing test first, then make the smallest change that fixes it."
+EMOJI = "\N{SPOOL OF THREAD}"
 _DIRECTIVE = re.compile(r"\[sim:([^\]]*)\]")
 _WORDS = ("The", "simulator", "heard", "you,", "and", "this", "is", "its", "answer.")
 _STEPS = ("tool", "advisor", "pause", "search", "web")
-_MODIFIERS = ("think", "stray", "words", "fail", "cut", "error", "picky")
+_MODIFIERS = (
+    "think",
+    "stray",
+    "words",
+    "fail",
+    "cut",
+    "error",
+    "picky",
+    "throttle",
+    "zeros",
+    "late",
+    "final",
+    "halves",
+    "garble",
+    "tier",
+)
 
 
 @dataclass
@@ -54,7 +70,8 @@ def write_reply(transcript: Transcript, account: str) -> Reply:
         _answer(reply, call, transcript, account, value)
     if "stray" in reply.modifiers:
         reply.content.append(_result("advisor", _new_id("srvtoolu"), {"type": "advisor_result", "text": ADVICE}))
-    reply.content.append({"type": "text", "text": _text(transcript, prompt, int(reply.modifiers.get("words") or 9))})
+    text = _text(transcript, prompt, int(reply.modifiers.get("words") or 9))
+    reply.content.append({"type": "text", "text": f"{text} {EMOJI}" if "halves" in reply.modifiers else text})
     return reply
 
 
@@ -144,4 +161,7 @@ def _example(schema: Json, text: str) -> Any:
 
 def pieces(text: str) -> list[str]:
     """Text as a model would stream it."""
-    return re.findall(r"\s*\S+|\s+", text)
+    found: list[str] = re.findall(r"\s*\S+|\s+", text)
+    if text.endswith(f" {EMOJI}"):  # a server that counts in UTF-16 can cut between a character's two halves
+        found[-1:] = " \ud83e", "\uddf5"
+    return found

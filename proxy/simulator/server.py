@@ -21,6 +21,16 @@ from proxy.simulator.transcript import Json, RefusalError
 
 _LARGEST_BODY = 128 * 1024 * 1024
 _EVENTS_BEFORE_A_FAULT = 4
+# These keys stand for accounts that can no longer be served.
+_CLOSED_ACCOUNTS = {
+    "no_credit": (
+        "Your credit balance is too low to access the Anthropic API. Please go to Plans & Billing to upgrade or "
+        "purchase credits.",
+        400,
+    ),
+    "capped": ("You have reached your specified API usage limits. You will regain access next month.", 400),
+    "expired": (clouds.EXPIRED, 401),
+}
 
 
 class Received(NamedTuple):
@@ -89,16 +99,18 @@ class Simulator:
     def _answer(
         self, route: str, account: str, body: Json, betas: list[str]
     ) -> tuple[Json, Iterator[bytes] | None, Reply]:
+        if account in _CLOSED_ACCOUNTS:
+            raise RefusalError(*_CLOSED_ACCOUNTS[account])
         try:
             if route == "POST /v1/messages":
                 transcript, chain = messages.judge(body, betas, account, is_gateway=self.is_gateway)
                 message, reply = messages.answer(transcript, chain, self.cache, account)
-                return message, messages.events(message), reply
+                return message, messages.events(message, reply.modifiers), reply
             if route == "POST /v1/messages/count_tokens":
                 transcript, _ = messages.judge(body, betas, account, is_gateway=self.is_gateway, generates=False)
                 return {"input_tokens": sum(PromptCache().charge(transcript, account).values())}, None, Reply()
             if route == "POST /v1/chat/completions":
-                return openai.chat(body, account)
+                return openai.chat(body, account, self.cache)
             if route == "POST /v1/responses":
                 return openai.responses(body, account)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -113,7 +125,12 @@ class Simulator:
         reply: Reply,
         dialect: clouds.Dialect,
     ) -> None:
+        if "throttle" in reply.modifiers:
+            throttled = {"type": "rate_limit_error", "message": "Too many requests, please wait before trying again."}
+            events = iter([messages.event("error", error=throttled)])
         for number, event in enumerate(map(dialect.frame, events)):
+            if number == _EVENTS_BEFORE_A_FAULT and "garble" in reply.modifiers:
+                event = event[:-8] + b"\n\n"
             if number == _EVENTS_BEFORE_A_FAULT and "error" in reply.modifiers:
                 overloaded = messages.event("error", error={"type": "overloaded_error", "message": "Overloaded"})
                 await response.write(dialect.frame(overloaded))
