@@ -62,6 +62,8 @@ def complete_provider(path: str, provider: Provider, *, is_default: bool = True)
         auth = provider.auth or (None if has_key or takes_callers else endpoint.auth)
         service = provider.aws_service or (endpoint.aws_service if auth == "aws" else None)
         provider = replace(provider, region=provider.region or region, auth=auth, aws_service=service)
+    if provider.geography is not None and endpoint is not BEDROCK:
+        raise ConfigError(f"{path}.geography: only Bedrock's model ids have one. Remove it.")
     _check_place(path, provider)
     _check_auth(path, provider, endpoint)
     _check_headers(path, provider)
@@ -81,7 +83,7 @@ def _usual_url(path: str, provider: Provider) -> str:
 
 
 def _check_names(path: str, provider: Provider) -> None:
-    """These become part of a host, a path or a signature."""
+    """Check the settings that become part of a host, a path or a signature."""
     region = r"global|us|eu|[a-z]+-[a-z]+\d+" if provider.format == "vertex" else _AWS_REGION
     for key, pattern, example in (
         ("region", region, _example_region(provider)),

@@ -22,13 +22,15 @@ _HEALED = {
     healing.SEARCH_REFERENCE: "The destination refused a reference to the search tool, so it is left out.",
     healing.CITATION: "The destination could not find a citation's source, so the text goes without it.",
     healing.IMAGE: "The destination refused an image, so a short text stands in for it.",
+    healing.DOCUMENT: "The destination could not read a PDF, so a short text stands in for it.",
     healing.INNER_MARKER: "The destination refused a cache marker inside a result, so it is put on the result.",
     healing.INJECTION: "The destination refused a request with tool search injected, so it goes without.",
     "beta-refused": "The cloud refused a beta, so it and its fields are left out.",
-    "field-refused": "The cloud refused a field, so it is left out.",
+    "field-refused": "The destination refused a field, so it is left out.",
     "tool-search-refused": "The cloud refused tool search, so the tools are sent in full.",
     "attribution-refused": "The cloud refused Claude Code's attribution line, so it is left out.",
     "parameter-refused": "This model refuses a setting, such as effort, stop sequences or temperature.",
+    "limit-refused": "This model takes a lower max_tokens, so its own limit is sent.",
     "effort-refused": "This model takes only some levels of effort, or none beside tools.",
     "schema-refused": "This host refuses a part of a schema, or the schema in strict mode.",
     "late-system-message": "This model takes a system message only at the start, so later ones go as user text.",
@@ -40,7 +42,7 @@ _HEALED = {
     "reasoning-unreadable": "The provider can no longer decrypt its earlier reasoning.",
 }
 _DROPPED = """thinking server-tool-history block document image file stop-sequences effort sampling top-k
-context-management service-tier container fallbacks field"""
+context-management service-tier container fallbacks cache-control field"""
 WHY = {
     **{f"healed-{cause}": sentence for cause, sentence in _HEALED.items()},
     **{f"heal-failed-{cause}": f"{sentence} The resend failed too." for cause, sentence in _HEALED.items()},

@@ -23,6 +23,8 @@ _FAILOVER_CAUSES = {
     429: "rate-limit",
     529: "overloaded",
 }
+# These say where a request runs, what it answers and who pays. A translation would lose them.
+_CLAUDES_FIELDS = ("inference_geo", "compaction", "billing_policy")
 
 
 class Reach(Enum):
@@ -34,7 +36,7 @@ class Reach(Enum):
 
 
 def reach_of(status: int) -> Reach:
-    """A connection that failed counts as a 502."""
+    """Whom a failure with this status concerns. A connection that failed counts as a 502."""
     if status >= 500:
         return Reach.EVERYONE
     return Reach.CREDENTIAL if status in (401, 402, 429) else Reach.CALLER
@@ -46,7 +48,7 @@ def failover_cause(status: int, failure: str) -> str:
 
 
 def retry_after(headers: Sequence[tuple[bytes, bytes]], default: float) -> float:
-    """In seconds. The header may also be a date."""
+    """The seconds that `retry-after` asks for. The header may also be a date."""
     text = dict(headers).get(b"retry-after", b"").decode("latin-1")
     with contextlib.suppress(ValueError):
         return float(text) if math.isfinite(float(text)) else default
@@ -56,7 +58,7 @@ def retry_after(headers: Sequence[tuple[bytes, bytes]], default: float) -> float
 
 
 def allowed_targets(route: Route, scope: Scope, outline: Outline) -> Sequence[Target]:
-    """The targets inside the key's scope that can run every required tool."""
+    """The targets inside the key's scope that can run every required tool and honour every essential field."""
     targets = [target for target in route.targets if scope.allows(target)] if scope.is_limited else route.targets
     if not targets:
         raise scope.refusal(f'the model "{route.name[:100]}"')
@@ -75,6 +77,12 @@ def allowed_targets(route: Route, scope: Scope, outline: Outline) -> Sequence[Ta
             raise ApiError(
                 400, f'No target of "{route.name[:100]}" can run the tool {tool.name or tool.type} ({tool.type}).'
             )
+    for name in _CLAUDES_FIELDS:
+        if name in outline.members and outline.member(name) not in (b"null", b'"global"'):
+            targets = [target for target in targets if target.provider.capabilities.runs_claude]
+            if not targets:
+                problem = f'no target of "{route.name[:100]}" can honour this field, since each is OpenAI-style'
+                raise ApiError(400, f"{name}: {problem}. Omit it, or ask for another model.")
     return targets
 
 

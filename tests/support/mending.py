@@ -20,12 +20,12 @@ def table_for(config=""):
 FIRST_PARTY = table_for()
 
 
-def plan(request, table=FIRST_PARTY, *, betas=(BETA,), scope=UNLIMITED, user_agent=b"", **options):
+def plan(request, table=FIRST_PARTY, *, betas=(BETA,), scope=UNLIMITED, user_agent=b"", user_profile=b"", **options):
     """The plan, with the body joined as `sent` beside it."""
     body = request if isinstance(request, bytes) else dump(request)
     outline, surrogates = read_request(body)
     route = table.resolve(outline.envelope.model)
-    asked = Ask(body, outline, surrogates, betas, scope, route.lane, user_agent=user_agent)
+    asked = Ask(body, outline, surrogates, betas, scope, route.lane, user_agent=user_agent, user_profile=user_profile)
     made = plan_attempt(asked, table, route.targets[0], **options)
     for fault in made.faults.values():
         raise fault

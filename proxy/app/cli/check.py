@@ -28,6 +28,8 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
         print(f"{source.path} is empty, but for any comments, so the defaults apply.")
     print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
     _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
+    if geographies := _geographies(config):
+        _section("Bedrock geographies", geographies)
     if credentials:
         _section("Cloud credentials", credentials)
     routes = {}
@@ -56,7 +58,7 @@ def _describe(provider: Provider) -> str:
     if endpoint := endpoint_of(settings):
         kind = endpoint.title
         if endpoint is BEDROCK:
-            kind += f" (geography: {geography(settings.region or '')})"
+            kind += f" (geography: {geography(settings)})"
     elif settings.format == "anthropic":
         kind = "first-party" if provider.capabilities.is_strict else "gateway"
     else:
@@ -67,8 +69,21 @@ def _describe(provider: Provider) -> str:
         credential = (
             "its own key" if settings.api_key else "the caller's key" if provider.uses_caller_credential else "no key"
         )
+        if provider.uses_caller_credential and not provider.capabilities.runs_claude:
+            credential += " unless it is Anthropic's"
     advisor = "forwarded" if provider.capabilities.advisor else "withheld"
     return f"{provider.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {provider.tool_search}"
+
+
+def _geographies(config: Config) -> dict[str, str]:
+    advice = 'A model with no profile there gets a 404. geography = "global" lets requests run anywhere'
+    return {
+        name: "global. Requests may run anywhere. Set geography to keep them in one"
+        if (prefix := geography(settings)) == "global"
+        else f"{prefix}. {advice}"
+        for name, settings in config.providers.items()
+        if endpoint_of(settings) is BEDROCK
+    }
 
 
 def _describe_key(key: Key) -> str:
@@ -77,7 +92,7 @@ def _describe_key(key: Key) -> str:
 
 
 def _cloud_credentials(config: Config) -> dict[str, str]:
-    """Only files and variables are read, since asking a cloud's library for a credential would send requests."""
+    """Where each credential would come from. Only files and variables are read, so that nothing is sent."""
     found, problems = {}, []
     for name, settings in config.providers.items():
         if settings.auth not in CLOUD_AUTHS:

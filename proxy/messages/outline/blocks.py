@@ -20,6 +20,7 @@ LONGEST_CALL_NAME = 200
 _ABSENT = Raw()
 _EMPTY_STRING = Raw(b'""')
 _CALL = m.CONTENT | m.CALL
+_DEFERRED = m.DEFERRED | m.SEARCHABLE
 _SERVER_HALF = m.SERVER_CALL | m.SERVER_RESULT
 _is_client_id = re.compile(r"[a-zA-Z0-9_-]+").fullmatch
 _is_blank = re.compile(
@@ -399,7 +400,7 @@ def _server_traits(role: str, blocks: Sequence[Block], source: bytes | Raw, trai
 
 def _digest_tool(wire: WireTool) -> Tool:
     kind, name, ttl = wire.type or "custom", wire.name or "", ttl_of(wire.cache_control)
-    traits = (m.DEFERRED if wire.defer_loading else 0) | (m.MARKED if ttl else 0)
+    traits = (_DEFERRED if wire.defer_loading else 0) | (m.MARKED if ttl else 0)
     if kind == "custom":
         schema = wire.input_schema
         if isinstance(schema, _Schema) and (schema.one_of or schema.any_of or schema.all_of):
@@ -408,7 +409,8 @@ def _digest_tool(wire: WireTool) -> Tool:
     if advisor_shape.is_declaration_type(kind):
         caching = _text(wire.caching.get("ttl", "5m")) if isinstance(wire.caching, dict) else ""
         max_uses, max_tokens = (n if isinstance(n, int) else None for n in (wire.max_uses, wire.max_tokens))
-        return Tool(kind, name, traits | m.ADVISOR, ttl, _text(wire.model) or None, max_uses, max_tokens, caching)
+        traits = traits & ~m.SEARCHABLE | m.ADVISOR
+        return Tool(kind, name, traits, ttl, _text(wire.model) or None, max_uses, max_tokens, caching)
     if kind.startswith("tool_search_tool_"):
         traits |= m.SEARCH
     elif kind == "tool_reference":

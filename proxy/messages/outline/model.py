@@ -49,6 +49,7 @@ TOOLSET = 1 << 34  # a call to a member of a toolset, or a result that names one
 FALLBACK = 1 << 35  # where another model took the turn over
 UNION = 1 << 36  # a tool whose schema has `oneOf`, `anyOf` or `allOf` at its root
 DUPLICATE = 1 << 37  # a tool with the name of an earlier one
+SEARCHABLE = 1 << 38  # a deferred tool other than the Advisor, which clients defer without having a search
 
 
 class Sources(Struct, frozen=True, gc=False):

@@ -10,7 +10,7 @@ import msgspec
 from proxy.messages.outline import advisor_shape
 from proxy.messages.outline import model as m
 from proxy.messages.outline.draft import Draft
-from proxy.messages.repairs import citations, images
+from proxy.messages.repairs import citations, documents, images
 from proxy.messages.repairs.client_tools import rename_tool_ids
 from proxy.messages.repairs.content import end_turns_on_text, remove_blank_text
 from proxy.messages.repairs.markers import lift_inner_markers
@@ -27,6 +27,7 @@ FINAL_THINKING = "final-thinking"
 SEARCH_REFERENCE = "search-reference"
 CITATION = "citation-refused"
 IMAGE = "image-refused"
+DOCUMENT = "document-refused"
 INNER_MARKER = "inner-marker"
 INJECTION = "injection-refused"
 ALWAYS = ("*",)  # the lesson of a heal that names nothing in particular
@@ -142,6 +143,12 @@ HEALS = (
         "image exceeds .{1,20} maximum|image dimensions exceed max allowed size|Could not process image",
         images.leave_out_images,
         lambda refusal: images.refused_images(refusal.sent, refusal.message),
+    ),
+    Heal(
+        DOCUMENT,
+        "The PDF specified (?:was not valid|is password protected)",
+        documents.leave_out_documents,
+        lambda refusal: documents.refused_documents(refusal.sent, refusal.message),
     ),
     Heal(
         INNER_MARKER,

@@ -22,7 +22,9 @@ _EMPTY = text_block("(An empty image was left out.)")
 _REFUSED = text_block("(An image was left out, because the API could not take it.)")
 
 
-class _Image:
+class Attachment:
+    """The source of an image or a document."""
+
     def __init__(self, block: Block) -> None:
         source = field(block.raw, "source")
         self._data = field(source, "data") if source.startswith(b"{") else b""
@@ -43,7 +45,7 @@ def refused_images(draft: Draft, error: str) -> list[str]:
     """The seals of all that have the error's fault, since it names only one; or else of all that might have it."""
     blocks = draft.open_places([place for place, _ in draft.find(m.IMAGE)]).values()
     parts = (part for block in blocks for part in (parts_of(block) if block.traits & m.RESULT else [block]))
-    images = [_Image(part) for part in parts if part.type == "image"]
+    images = [Attachment(part) for part in parts if part.type == "image"]
     if limit := _PIXEL_LIMIT.search(error):
         sides = [(image, pictures.longest_side(image.decoded())) for image in images]
         faulty = [image for image, side in sides if side is not None and side > int(limit[1])]
@@ -63,7 +65,7 @@ def mend_images(draft: Draft) -> int:
 
 
 def leave_out_images(draft: Draft, seals: Collection[str]) -> int:
-    return _edit_images(draft, m.IMAGE, lambda i: with_marker_of(i, _REFUSED) if _Image(i).seal in seals else i)
+    return _edit_images(draft, m.IMAGE, lambda i: with_marker_of(i, _REFUSED) if Attachment(i).seal in seals else i)
 
 
 def _mended(image: Block) -> Block:

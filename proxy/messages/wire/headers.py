@@ -13,7 +13,9 @@ _HOP_BY_HOP = frozenset(
     )
 )
 _OURS = frozenset((b"seamline-key", b"seamline-tool-search"))
-_CREDENTIALS = frozenset((b"x-api-key", b"authorization", b"cookie", b"api-key", b"x-goog-api-key"))
+USER_PROFILE, WORKSPACE = b"anthropic-user-profile-id", b"anthropic-workspace-id"
+# The workspace picks which of a credential's accounts pays, so it goes only where the caller's credential goes.
+_CREDENTIALS = frozenset((b"x-api-key", b"authorization", b"cookie", b"api-key", b"x-goog-api-key", WORKSPACE))
 _NOT_FORWARDED = _HOP_BY_HOP | _OURS | _CREDENTIALS | {b"host", b"expect", b"accept-encoding", b"content-encoding"}
 _NOT_RETURNED = _HOP_BY_HOP | {b"alt-svc", b"seamline-request-id"}
 _USUAL_CONNECTIONS = (b"", b"keep-alive", b"close")
@@ -87,6 +89,10 @@ class Caller:
             return self._forwarded
         headers = [h for h in self._passing if h[0].lower() not in replaced and h[0].lower() != b"anthropic-beta"]
         return _lines([*headers, (b"anthropic-beta", ",".join(betas).encode("latin-1"))] if betas else headers)
+
+    def lines_without_workspace(self) -> bytes:
+        """`credential_lines`, for a provider whose own headers decide which account pays."""
+        return _lines(header for header in self._secret if header[0].lower() != WORKSPACE)
 
     def _keep_secret(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._secret, self.credential_lines = headers, _lines(headers)

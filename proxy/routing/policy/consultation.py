@@ -30,6 +30,8 @@ def consultation_body(request: dict[str, Any], so_far: list[Any], model: str, al
     if allowance.caching:
         content[-2]["cache_control"] = {"type": "ephemeral", "ttl": allowance.caching}
     body = {"model": model, "max_tokens": allowance.max_tokens, "stream": True, "system": _INSTRUCTIONS}
+    if request.get("inference_geo") not in (None, "global"):  # the transcript must stay where the turn does
+        body["inference_geo"] = request["inference_geo"]
     return encode(body | {"messages": [{"role": "user", "content": content}]})
 
 

@@ -28,7 +28,7 @@ from proxy.routing.table import Lane, RoutingTable, Scope, Target
 
 
 class Ask(Struct):
-    """A client's request, read."""
+    """A client's request, once it has been read and outlined."""
 
     body: bytes
     outline: Outline  # of `body`, with its lone surrogates replaced
@@ -40,6 +40,7 @@ class Ask(Struct):
     query: str = ""  # with its question mark
     may_inject: bool = True  # neither the key nor the client has declined tool search
     user_agent: bytes = b""
+    user_profile: bytes = b""  # the `anthropic-user-profile-id` header
 
 
 class Plan(Struct):
@@ -135,7 +136,9 @@ def plan_attempt(
     plan.watch = _watch(plan.ruling, plan.draft)
     original = None if ask.lone_surrogates and table.server.repair == "on" else ask.body
     model = target.provider.model_id(target.model)
-    order = Order(plan.draft, original, model, ask.counts_tokens, ask.query, lessons, table.largest_event)
+    order = Order(
+        plan.draft, original, model, ask.counts_tokens, ask.query, lessons, table.largest_event, ask.user_profile
+    )
     plan.request = target.provider.encode(order)
     plan.reasons += plan.request.reasons
     return plan
@@ -147,7 +150,7 @@ def sending(ask: Ask, plan: Plan, target: Target) -> Sending:
 
 
 def _run_stages(job: _Job, faults: dict[str, Exception]) -> Plan:
-    """A bug in a stage must not fail the request, so the work starts over without that stage."""
+    """Run each stage. A bug in one must not fail the request, so the work then starts over without it."""
     draft = Draft(job.ask.outline, job.ask.betas)
     draft.is_translated = not job.target.provider.capabilities.runs_claude
     plan = Plan(draft, faults=faults)

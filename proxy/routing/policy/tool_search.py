@@ -11,6 +11,7 @@ from proxy.messages.outline.model import Block, Tool
 from proxy.messages.repairs.references import found_by_orphans, referenced_name
 from proxy.messages.repairs.removal import edit_blocks, without_items
 from proxy.messages.wire.splice import edit_array, edit_object, encode, field, items
+from proxy.messages.wire.text import read_object
 
 _SEARCH_TOOL = encode({"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"})
 
@@ -26,10 +27,10 @@ def mishandles_search(user_agent: bytes) -> bool:
 
 
 def inject(draft: Draft, settings: Server) -> bool:
-    """The edit depends on `tools` alone, never on the messages, so every turn of a conversation gets the same."""
+    """Add tool search. The edit does not depend on the messages, so every turn of a conversation gets the same."""
     if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & m.SEARCH:
         return False
-    if draft.preamble_traits & m.DEFERRED and not _defers_only_our_finds(draft):
+    if draft.preamble_traits & m.SEARCHABLE and not _defers_only_our_finds(draft):
         return False
     envelope = draft.envelope
     is_as_sent = draft.tools is envelope.tools
@@ -41,7 +42,7 @@ def inject(draft: Draft, settings: Server) -> bool:
     defers = [
         tool.type == "custom" and tool.name.casefold() not in core and tool.name != forced for tool in draft.tools
     ]
-    if envelope.has_thread or not any(defers):
+    if envelope.has_thread or not any(defers) or (envelope.is_side_call and _must_call_any(draft)):
         return False
     raws = []
     search_tool = _SEARCH_TOOL
@@ -56,10 +57,15 @@ def inject(draft: Draft, settings: Server) -> bool:
     return True
 
 
+def _must_call_any(draft: Draft) -> bool:
+    """Whether the model must call one of the tools. It then has to see them all, or it would pick a wrong one."""
+    return (read_object(draft.member("tool_choice")) or {}).get("type") == "any"
+
+
 def _defers_only_our_finds(draft: Draft) -> bool:
-    """Then the client has no tool search of its own: it is only echoing what an injected one found."""
+    """Whether the client only echoes what an injected search found, and so has no tool search of its own."""
     found = found_by_orphans(draft)
-    return bool(found) and all(tool.name in found for tool in draft.tools if tool.traits & m.DEFERRED)
+    return bool(found) and all(tool.name in found for tool in draft.tools if tool.traits & m.SEARCHABLE)
 
 
 def expand(draft: Draft) -> bool:

@@ -1,9 +1,14 @@
 """The Messages API itself, at Anthropic or at a gateway."""
 
+from collections.abc import Iterable
+
 from proxy.config import schema
+from proxy.config.clouds import names_credential
 from proxy.messages.estimate import body_tokens
 from proxy.messages.outline.draft import Draft
-from proxy.messages.wire.headers import Caller
+from proxy.messages.repairs.healing import Lessons
+from proxy.messages.wire.headers import WORKSPACE, Caller
+from proxy.routing.providers import bridge
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY
 from proxy.routing.translate.formats import ESTIMATED
@@ -25,6 +30,11 @@ class Anthropic(Provider):
         self.capabilities = (FIRST_PARTY if is_first_party else GATEWAY).overridden_by(settings)
         usual_search = "expand" if not self.capabilities.tool_search else "inject" if is_first_party else "keep"
         self.tool_search = settings.tool_search or usual_search
+        self.heals = bridge.FIRST_PARTY_HEALS if is_first_party else bridge.GATEWAY_HEALS
+        self._picks_workspace = WORKSPACE in self.own_headers or names_credential(settings.headers)
+
+    def adapt(self, draft: Draft, lessons: Lessons) -> Iterable[str]:
+        return list(bridge.apply_lessons(draft, lessons)) if lessons else ()
 
     def encode(self, order: Order) -> Outbound:
         if order.counts_tokens and not self.capabilities.count_tokens:
@@ -39,4 +49,6 @@ class Anthropic(Provider):
         return Outbound(path, draft.render(), draft.betas, "spliced")
 
     async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
-        return await super().authorize(request, None) if own is None else self.with_userinfo(own.credential_lines)
+        if own is None:
+            return await super().authorize(request, None)
+        return self.with_userinfo(own.lines_without_workspace() if self._picks_workspace else own.credential_lines)

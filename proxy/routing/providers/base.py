@@ -17,6 +17,7 @@ from proxy.messages.stream.message import Json
 from proxy.messages.wire.headers import Caller, Headers, returned_headers
 from proxy.messages.wire.splice import Buffer
 from proxy.routing.providers.capabilities import Capabilities
+from proxy.routing.providers.model_ids import without_context_suffix
 
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -36,8 +37,8 @@ class Decoder:
 
     reframes = False  # `feed` changes the bytes, so none may go around it
     refuses_in_stream = False  # a 400 can come as the first event of a 200
-    estimated = False  # the token count that it gave is its own
-    model = ""  # the upstream's name for it, if the events bear another
+    estimated = False  # the answer to `count_tokens` is a local estimate
+    model = ""  # the upstream's name for the model, if the events bear another
     usage: Json | None = None  # seen so far, if the events would show it only at their end
     # Fields of `usage` that bear on the price and that the events lack. They replace the events' own in the bill.
     # `cost` is what the host says that it charged, in dollars.
@@ -48,7 +49,7 @@ class Decoder:
         return content_type.startswith(b"text/event-stream")
 
     def headers(self, headers: Headers) -> Headers:
-        """Those that the client gets. If `reframes`, the content type is set afterwards."""
+        """The headers that the client gets. If `reframes`, the content type is set afterwards."""
         return returned_headers(headers)
 
     def feed(self, data: bytes) -> bytes:
@@ -68,7 +69,7 @@ class Decoder:
         return body
 
     def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
-        """Any other status, with the body in the API's envelope. It may become a 200, such as an estimated count."""
+        """Any other status, and its body in the API's envelope. It may become a 200, such as an estimate."""
         return status, body
 
 
@@ -85,6 +86,7 @@ class Order(Struct, gc=False):
     query: str  # the client's, with its question mark
     lessons: Lessons
     limit: int  # the most that a decoder may hold back
+    user_profile: bytes = b""  # the client's `anthropic-user-profile-id` header
 
 
 class Outbound(Struct, gc=False):
@@ -132,14 +134,15 @@ class Provider:
 
     def model_id(self, model: str) -> str:
         """What this provider calls the model."""
-        return self.settings.models.get(model, model) if self.settings.models else model
+        models = self.settings.models
+        return (models.get(model) or models.get(without_context_suffix(model), model)) if models else model
 
     def adapt(self, draft: Draft, lessons: Lessons) -> Iterable[str]:
         """Edit out what this destination does not take, before the repairs run. Returns the reason codes."""
         return ()
 
     def encode(self, order: Order) -> Outbound:
-        """It does no I/O, and may run in a thread."""
+        """Build the upstream request. This does no I/O, and may run in a thread."""
         raise NotImplementedError
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
@@ -148,11 +151,18 @@ class Provider:
 
     async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
         """The credential's header lines. `own` is given if it is to be the caller's. Raises `CredentialError`."""
-        key = b"".join(own.credentials[:1]) if own is not None else (self.settings.api_key or "").encode()
+        key = self.relayed_key(own) if own is not None else (self.settings.api_key or "").encode()
         return self.with_userinfo(key and _KEY_LINES.get(self.settings.auth or self.key_style, _BEARER_LINE) % key)
 
+    def relayed_key(self, own: Caller) -> bytes:
+        """The one of a caller's credentials that this provider is sent."""
+        return b"".join(own.credentials[:1])
+
+    def note_refusal(self, status: int, headers: Headers, body: bytes) -> None:
+        """A decoder shows each error here, since some clouds refuse a dead credential with another status than 401."""
+
     def doubt_credential(self) -> None:
-        """The upstream has answered the provider's own credential with a 401."""
+        """Have the provider's own credential renewed, because the upstream has refused it."""
 
     def with_userinfo(self, lines: bytes) -> bytes:
         if self.url.userinfo and b"authorization:" not in lines.lower():
@@ -172,14 +182,14 @@ class Provider:
         return b"".join((start, self._fixed_lines, self.client_lines(caller, request), credential, framing, b"\r\n"))
 
     def secrets(self) -> Iterable[str]:
-        """A short value of an ordinary header could be a word that the client or a heal must read."""
+        """The texts to mask. An ordinary header's short value is left out, since it may be a word of the error."""
         headers = (self.settings.headers or {}).items()
         return self.settings.api_key or "", *(
             value for name, value in headers if len(value) >= 16 or _SECRET_NAME.search(name)
         )
 
     def mask(self, data: bytes) -> bytes:
-        """Some providers quote the key that they refuse."""
+        """Hide the provider's secrets in an answer, since some providers quote the key that they refuse."""
         for secret in self.secrets():
             if len(secret) >= _SHORTEST_SECRET:
                 data = data.replace(secret.encode(), b"***").replace(secret.replace("/", r"\/").encode(), b"***")

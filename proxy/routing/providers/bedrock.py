@@ -8,7 +8,7 @@ import msgspec
 from proxy.messages.errors import ApiError
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
-from proxy.messages.stream.message import as_object
+from proxy.messages.stream.message import Json, as_object
 from proxy.messages.wire import sse
 from proxy.messages.wire.eventstream import FrameReader
 from proxy.messages.wire.headers import Caller
@@ -19,10 +19,15 @@ from proxy.routing.providers.cloud import Cloud, CloudDecoder, CountDecoder
 from proxy.routing.providers.cloud_errors import cloud_error
 from proxy.routing.providers.model_ids import path_segment, without_geography
 
-# It stands for 2023-06-01. The later version only refuses more, and older models refuse it.
+# This version stands for 2023-06-01. The later one only refuses more, and older models refuse it.
 _VERSION = b'"bedrock-2023-05-31"'
 _DELTA = b'{"type":"content_block_delta"'
 _EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)
+# The API's names for the cache counts, and their names in Bedrock's invocation metrics.
+_CACHE_COUNTS = {
+    "cache_read_input_tokens": "cacheReadInputTokenCount",
+    "cache_creation_input_tokens": "cacheWriteInputTokenCount",
+}
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -37,9 +42,10 @@ class Frames(CloudDecoder):
 
     reframes = refuses_in_stream = True
 
-    def __init__(self, provider: str, limit: int) -> None:
+    def __init__(self, provider: str, limit: int, cloud: Cloud | None = None) -> None:
+        super().__init__(cloud)
         self._provider, self._reader = provider, FrameReader(limit)
-        self._has_failed = False
+        self._has_failed = self._has_cache_counts = False
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"application/vnd.amazon.eventstream")
@@ -51,11 +57,11 @@ class Frames(CloudDecoder):
         try:
             for headers, payload in self._reader.feed(data):
                 if headers.get(":event-type") == "chunk":
-                    events.append(_event(_decode_chunk(payload).data))
+                    events.append(self._event(_decode_chunk(payload).data))
                 elif headers.get(":message-type") in ("exception", "error"):
                     name = headers.get(":exception-type") or headers.get(":error-code", "")
                     words = payload or headers.get(":error-message", "").encode()
-                    return self._fail(events, cloud_error(502, words, name))
+                    return self._fail(events, cloud_error(502, words, name, self._model_advice))
             damage = self._reader.damage
         except (ValueError, RecursionError):
             damage = "a frame that holds no event"
@@ -71,22 +77,36 @@ class Frames(CloudDecoder):
             data = _decode_chunk(frame[1]).data
         except (ValueError, RecursionError):
             return b""
-        return _event(data) if data.startswith(_DELTA) else b""
+        return self._event(data) if data.startswith(_DELTA) else b""
 
     def _fail(self, events: list[bytes], error: ApiError) -> bytes:
         self._has_failed = True
         return b"".join(events) + sse.frame("error", error.body)
 
+    def _event(self, data: bytes) -> bytes:
+        # In JSON a line break is only spacing, but it would end the event.
+        data = data.replace(b"\n", b" ").replace(b"\r", b" ")
+        if data.startswith(_DELTA):
+            return b"event: content_block_delta\ndata: %b\n\n" % data
+        if (event := read_object(data)) is None:
+            raise ValueError
+        name = event.get("type")
+        if name in ("message_start", "message_delta"):
+            usage = as_object(as_object(event.get("message", event)).get("usage"))
+            self._has_cache_counts |= any(map(usage.get, _CACHE_COUNTS))
+        elif name == "message_stop" and not self._has_cache_counts:
+            self.billing = _late_cache_counts(event) or None
+        return sse.frame(name, data) if isinstance(name, str) and _EVENT_NAME.fullmatch(name) else b""
 
-def _event(data: bytes) -> bytes:
-    # In JSON a line break is only spacing, but it would end the event.
-    data = data.replace(b"\n", b" ").replace(b"\r", b" ")
-    if data.startswith(_DELTA):
-        return b"event: content_block_delta\ndata: %b\n\n" % data
-    if (event := read_object(data)) is None:
-        raise ValueError
-    name = event.get("type")
-    return sse.frame(name, data) if isinstance(name, str) and _EVENT_NAME.fullmatch(name) else b""
+
+def _late_cache_counts(stop: Json) -> Json:
+    """Bedrock may give these only in `message_stop`, where nothing else looks for usage."""
+    usage, metrics = as_object(stop.get("usage")), as_object(stop.get("amazon-bedrock-invocationMetrics"))
+    given = {name: usage.get(name) or metrics.get(metric) for name, metric in _CACHE_COUNTS.items()}
+    counts: Json = {name: count for name, count in given.items() if type(count) is int and count > 0}
+    if counts and (by_lifetime := as_object(usage.get("cache_creation"))):
+        counts["cache_creation"] = by_lifetime
+    return counts
 
 
 class Bedrock(Cloud):
@@ -94,7 +114,7 @@ class Bedrock(Cloud):
     replaced_headers = frozenset((b"anthropic-version", b"accept"))
 
     def adapt(self, draft: Draft, lessons: Lessons) -> list[str]:
-        """A client that knows it is talking to Bedrock may have put betas in the body itself."""
+        """Gather the betas first: a client that knows it is talking to Bedrock may have put some in the body."""
         if raw := draft.member("anthropic_beta"):
             try:
                 draft.betas = tuple(dict.fromkeys((*draft.betas, *msgspec.json.decode(raw, type=list[str]))))
@@ -103,23 +123,23 @@ class Bedrock(Cloud):
         return super().adapt(draft, lessons)
 
     def wrap(self, order: Order) -> Outbound:
-        draft = order.draft.copy()
+        draft = order.draft.copy() if order.counts_tokens else self.with_profile(order)
         betas = encode(draft.betas) if draft.betas else None
         for key, value in ("model", None), ("stream", None), ("anthropic_version", _VERSION), ("anthropic_beta", betas):
             draft.set_member(key, value)
         if order.counts_tokens:
             path = f"/model/{path_segment(without_geography(order.model), ':')}/count-tokens"
-            return Outbound(path, _counted_body(draft), (), "spliced", CountDecoder(order.draft))
+            return Outbound(path, _counted_body(draft), (), "spliced", CountDecoder(self, order.draft))
         action = "invoke-with-response-stream" if draft.envelope.stream else "invoke"
         path = f"/model/{path_segment(order.model, ':')}/{action}"
-        return Outbound(path, draft.render(), (), "spliced", Frames(self.name, order.limit))
+        return Outbound(path, draft.render(), (), "spliced", Frames(self.name, order.limit, self))
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
         return super().client_lines(caller, request) + b"accept: application/json\r\n"
 
 
 def _counted_body(draft: Draft) -> list[Buffer]:
-    """It must be a request that could be sent, so it needs a `max_tokens` above any thinking budget."""
+    """Wrap a request for counting. It must be one that could be sent, with `max_tokens` above any thinking budget."""
     budget = as_object(read_object(draft.member("thinking"))).get("budget_tokens")
     draft.set_member("max_tokens", b"%d" % max(budget + 1 if isinstance(budget, int) else 0, 1024))
     return [b'{"input":{"invokeModel":{"body":"', base64.b64encode(b"".join(draft.render())), b'"}}}']

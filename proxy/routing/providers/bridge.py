@@ -1,4 +1,4 @@
-"""Bridges the betas and fields that Anthropic's API takes and a cloud does not. A beta and its fields go together.
+"""Bridges the betas and fields that Anthropic takes and a cloud or gateway does not. A beta goes with its fields.
 
 Only what a cloud always refuses is left out up front. The rest differs by model and by month, so it is sent, and healed
 if refused. A request has two resends, after which Claude Code would start to turn its own features off.
@@ -12,6 +12,7 @@ from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs import healing
 from proxy.messages.repairs.content import remove_system_text
 from proxy.messages.repairs.healing import ALWAYS, Heal, Lessons, Refusal
+from proxy.messages.wire.text import read_object
 from proxy.routing.providers.fields import field_at, remove_field
 
 BRIDGED = "cloud-bridged"
@@ -24,7 +25,7 @@ _SEARCH_BETA = "tool-search-tool-2025-10-19"
 _SEARCH_FAMILIES = ("advanced-tool-use", "tool-search-tool")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_CHANGE_FAMILIES = ("mid-conversation-tool-changes", "inline-tools")
-# By a beta's name without its date.
+# The field that each beta brings, by the beta's name without its date.
 _FIELDS = {
     "context-management": "context_management",
     "compact": "context_management",
@@ -48,11 +49,14 @@ _SETTLED = {
     "compact": "context_management",
     "effort": "output_config",
 }
-# Without one of these it would be another question, or be answered in another place: the client must hear of it.
+# These fields would be refused or ignored without the betas that start so.
+_NEEDED_BETAS = {"compaction": "compact-", "billing_policy": "user-profiles-"}
+# Without one of these the question, its place or its payer would change, so the client must get the refusal.
 _ESSENTIAL = frozenset(
     (
         *("model", "messages", "system", "tools", "tool_choice", "max_tokens", "stream", "stop_sequences", "thinking"),
         *("mcp_servers", "container", "thread", "inference_geo", "output_format", "output_config.format"),
+        *_NEEDED_BETAS,
         *("messages.role", "messages.content", "tools.name", "tools.input_schema", "tools.defer_loading"),
     )
 )
@@ -83,16 +87,18 @@ def name_tool_search(draft: Draft, *, is_offered: bool) -> bool:
     return set(draft.betas) != set(before)
 
 
+def _optional_betas(draft: Draft) -> list[str]:
+    needed = tuple(start for name, start in _NEEDED_BETAS.items() if draft.member(name) not in (b"", b"null"))
+    return [beta for beta in draft.betas if not beta.startswith(needed)]
+
+
 def leave_out(draft: Draft, betas: Collection[str], fields: Iterable[str] = ()) -> bool:
-    """`betas` are named with their dates or without."""
-    gone = {_FIELDS.get(_family(beta)) for beta in draft.betas if beta in betas or _family(beta) in betas}
+    """Remove these betas and fields, and say whether any was there. A beta may be named without its date."""
+    refused = {beta for beta in _optional_betas(draft) if beta in betas or _family(beta) in betas}
+    gone = {_FIELDS.get(_family(beta)) for beta in refused}
     removed = [name for name in sorted({*filter(None, gone), *fields}) if _remove(draft, name, fields)]
     before = draft.betas
-    draft.betas = tuple(
-        beta
-        for beta in before
-        if beta not in betas and _family(beta) not in betas and _FIELDS.get(_family(beta)) not in removed
-    )
+    draft.betas = tuple(beta for beta in before if beta not in refused and _FIELDS.get(_family(beta)) not in removed)
     return bool(removed) or draft.betas != before
 
 
@@ -110,13 +116,14 @@ def apply_lessons(draft: Draft, lessons: Lessons) -> Iterator[str]:
 
 
 def _refused_betas(refusal: Refusal) -> list[str]:
-    """Bedrock names none. First all go but the settled ones that the body needs, and then those too."""
+    """The betas to drop. Bedrock names none, so first all go but the settled ones in use, and then those too."""
     sent = refusal.sent
+    optional = _optional_betas(sent)
     words = set(re.findall(r"[^\s`'\",]+", refusal.message))
     if named := [beta for beta in sent.betas if beta in words]:
-        return named
-    doubtful = [beta for beta in sent.betas if not sent.member(_SETTLED.get(_family(beta), ""))]
-    return doubtful or list(sent.betas)
+        return named if set(named) <= set(optional) else []
+    doubtful = [beta for beta in optional if not sent.member(_SETTLED.get(_family(beta), ""))]
+    return doubtful or optional
 
 
 def _search_goes_with_betas(refusal: Refusal) -> Iterable[str]:
@@ -128,15 +135,26 @@ def _search_goes_with_betas(refusal: Refusal) -> Iterable[str]:
 
 
 def _refused_fields(refusal: Refusal) -> list[str]:
-    """An error may name only the first. After an earlier refusal no resend is spare, so unknown fields go too."""
+    """The fields to drop. An error may name only the first, so on the last resend unknown fields go too."""
     sent = refusal.sent
     names = [name for path in _REFUSED_PATH.findall(refusal.message[:4000]) if (name := field_at(path))]
-    if _ESSENTIAL.intersection(names) or ("output_config" in names and b'"format"' in sent.member("output_config")):
+    is_essential = any(name in _ESSENTIAL or name.partition(".")[0] in _NEEDED_BETAS for name in names)
+    if is_essential or ("output_config" in names and _has_output_format(sent)):
         return []
     names = [name for name in names if remove_field(sent.copy(), name)]
     if names and refusal.known:
         names += [key for key in sent.outline.members if key not in _ESSENTIAL | _USUAL and "." not in key][:32]
     return names
+
+
+def _has_output_format(draft: Draft) -> bool:
+    wanted = (read_object(draft.member("output_config")) or {}).get("format")
+    return wanted is not None or read_object(draft.member("output_format")) is not None
+
+
+def _strict_tools(refusal: Refusal) -> list[str]:
+    """Tools work without `strict`. An output format is what the client asked for, so then it gets the refusal."""
+    return [] if _has_output_format(refusal.sent) else _sent("tools.strict")(refusal)
 
 
 def _sent(name: str) -> Callable[[Refusal], list[str]]:
@@ -152,15 +170,17 @@ def _without_attribution(draft: Draft, _: frozenset[str]) -> bool:
     return True
 
 
+# A hop that counts as first-party may still end at Foundry, whose words these are.
+FIRST_PARTY_HEALS = (*healing.HEALS, Heal(FIELD, "structured_outputs not supported", learn=_strict_tools))
+GATEWAY_HEALS = (*FIRST_PARTY_HEALS, Heal(FIELD, "Extra inputs are not permitted", learn=_refused_fields))
 HEALS = (
-    *healing.HEALS,
+    *GATEWAY_HEALS,
     Heal(healing.ADVISOR, "tool type 'advisor_"),
     Heal(BETA, _REFUSED_BETA, learn=_refused_betas),
     Heal(TOOL_SEARCH, _REFUSED_BETA, learn=_search_goes_with_betas),
     Heal(
         TOOL_SEARCH, r"defer_loading: Extra inputs|(?:tool type|Input tag) 'tool_(?:search|reference|addition|removal)"
     ),
-    Heal(FIELD, "Extra inputs are not permitted", learn=_refused_fields),
     Heal(FIELD, r"(?<![.\w])(?:requestM|m)etadata\b", learn=_sent("metadata")),
     Heal(FIELD, r"thinking(?:\.\w+)?\.display: Input should", learn=_sent("thinking.display")),
     Heal(ATTRIBUTION, "x-anthropic-billing-header is a reserved keyword", _without_attribution),

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from proxy.config import clouds, schema
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
-from proxy.messages.wire.headers import JSON, Caller, Headers, returned_headers
+from proxy.messages.wire.headers import JSON, USER_PROFILE, Caller, Headers, returned_headers
+from proxy.messages.wire.splice import encode
 from proxy.routing.providers import bridge, model_ids
 from proxy.routing.providers.anthropic import Anthropic, estimated_count
-from proxy.routing.providers.base import Decoder, Order, Outbound
+from proxy.routing.providers.base import UNCHANGED, Decoder, Order, Outbound
 from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY, Capabilities
 from proxy.routing.providers.cloud_auth import CloudAuth
-from proxy.routing.providers.cloud_errors import cloud_error, is_in_envelope
+from proxy.routing.providers.cloud_errors import cloud_error, is_in_envelope, names_no_model
 
-# A client's own would steer billing or guardrails under the operator's identity, or break the signature.
+# A client's headers with these prefixes would steer the operator's billing or guardrails, or break the signature.
 _CLOUD_HEADERS = (b"x-amz", b"x-goog-", b"x-vertex-", b"x-ms-")
 _CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'|Input tag")
 
@@ -26,7 +27,7 @@ class Offer(NamedTuple):
     """What an endpoint takes."""
 
     capabilities: Capabilities
-    model_id: Callable[[str, str], str] = lambda name, region: name
+    model_id: Callable[[str, schema.Provider], str] = lambda name, settings: name
     refused_betas: frozenset[str] = frozenset()
     refused_fields: tuple[str, ...] = ()
     has_search_beta: bool = False
@@ -45,8 +46,11 @@ _OFFERS = {
 
 
 class CloudDecoder(Decoder):
+    def __init__(self, cloud: "Cloud | None") -> None:
+        self._cloud, self._model_advice = cloud, cloud.model_advice if cloud else ""
+
     def headers(self, headers: Headers) -> Headers:
-        """An error may come as HTML, and leaves as JSON."""
+        """The content type is replaced, since an error may come as HTML and leaves as JSON."""
         kept = [header for header in returned_headers(headers) if not header[0].startswith(b"x-amzn-")]
         named = dict(headers)
         if b"request-id" not in named and b"x-amzn-requestid" in named:
@@ -56,16 +60,20 @@ class CloudDecoder(Decoder):
         return [header for header in kept if header[0] != b"content-type"] + ([] if self.reframes else JSON)
 
     def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
-        if is_in_envelope(body):
+        if self._cloud is not None:
+            self._cloud.note_refusal(status, headers, body)
+        if is_in_envelope(body) and not (self._model_advice and names_no_model(body)):
             return status, body
-        error = cloud_error(status, body, dict(headers).get(b"x-amzn-errortype", b"").decode("latin-1"))
+        aws_name = dict(headers).get(b"x-amzn-errortype", b"").decode("latin-1")
+        error = cloud_error(status, body, aws_name, self._model_advice)
         return error.status, error.body
 
 
 class CountDecoder(CloudDecoder):
     """Not every model can be counted, and a client does better with an estimate than with an error."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, cloud: "Cloud", draft: Draft) -> None:
+        super().__init__(cloud)
         self._draft = draft
 
     def document(self, body: bytes) -> bytes:
@@ -84,13 +92,21 @@ class CountDecoder(CloudDecoder):
 
 
 class Cloud(CloudAuth, Anthropic):
-    heals = bridge.HEALS
-    decoder = CloudDecoder()
     replaced_headers: frozenset[bytes] = frozenset()
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
-        super().__init__(name, settings, is_default=is_default)
         self.endpoint = clouds.endpoint_of(settings)
+        # These two read the user's profile from the body of a Messages request, and ignore its header.
+        self._moves_profile = settings.format == "bedrock" or self.endpoint is clouds.MANTLE
+        self._profile = ""
+        if self._moves_profile and settings.headers:
+            headers = {name.lower(): value for name, value in settings.headers.items()}
+            self._profile = headers.pop(USER_PROFILE.decode(), "")
+            settings = replace(settings, headers=headers) if self._profile else settings
+        super().__init__(name, settings, is_default=is_default)
+        self.heals = bridge.HEALS
+        self.model_advice = _geography_advice(name, settings) if self.endpoint is clouds.BEDROCK else ""
+        self.decoder = CloudDecoder(self)
         self._offer = offer = _OFFERS[self.endpoint] if self.endpoint else Offer(self.capabilities)
         if settings.first_party is None:
             self.capabilities = offer.capabilities.overridden_by(settings)
@@ -106,7 +122,8 @@ class Cloud(CloudAuth, Anthropic):
             self.models_path = None
 
     def model_id(self, model: str) -> str:
-        return (self.settings.models or {}).get(model) or self._offer.model_id(model, self.settings.region or "")
+        models, plain = self.settings.models or {}, model_ids.without_context_suffix(model)
+        return models.get(model) or models.get(plain) or self._offer.model_id(plain, self.settings)
 
     def adapt(self, draft: Draft, lessons: Lessons) -> list[str]:
         offer = self._offer
@@ -116,13 +133,32 @@ class Cloud(CloudAuth, Anthropic):
         return [*([bridge.BRIDGED] if is_bridged else ()), *bridge.apply_lessons(draft, lessons)]
 
     def wrap(self, order: Order) -> Outbound:
-        request = super().wrap(order)
-        request.decoder = CountDecoder(order.draft) if order.counts_tokens else self.decoder
+        request = super().wrap(replace(order, draft=self.with_profile(order)) if self._moves_profile else order)
+        request.decoder = CountDecoder(self, order.draft) if order.counts_tokens else self.decoder
         return request
+
+    def with_profile(self, order: Order) -> Draft:
+        """A copy of the draft that names the user's profile. The provider's header beats the client's."""
+        draft, profile = order.draft.copy(), self._profile or order.user_profile.decode("latin-1")
+        if profile and not draft.member("user_profile_id"):
+            draft.set_member("user_profile_id", encode(profile))
+        return draft
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
         replaced = {name for name in caller.named if name.startswith(_CLOUD_HEADERS)}
         replaced.update(self.own_headers, self.replaced_headers)
-        if self.relays_paths:
-            return caller.forwarded(request.betas, replaced)
-        return caller.forwarded(request.betas, replaced | {b"content-type"}) + b"content-type: application/json\r\n"
+        is_moved = self._moves_profile and request.decoder is not UNCHANGED  # other paths and misfits are not edited
+        if is_moved or self._profile:
+            replaced.add(USER_PROFILE)
+        lines = b"%b: %b\r\n" % (USER_PROFILE, self._profile.encode()) if self._profile and not is_moved else b""
+        if not self.relays_paths:
+            replaced.add(b"content-type")
+            lines += b"content-type: application/json\r\n"
+        return caller.forwarded(request.betas, replaced) + lines
+
+
+def _geography_advice(name: str, settings: schema.Provider) -> str:
+    return (
+        f'The provider "{name}" asks for profiles in the geography "{model_ids.geography(settings)}", and not every '
+        'model has one there. Its config can name another, such as geography = "global", or an id under models.'
+    )

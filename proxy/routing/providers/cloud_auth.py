@@ -2,17 +2,21 @@
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from proxy.config import schema
-from proxy.messages.wire.headers import Caller
+from proxy.messages.wire.headers import Caller, Headers
 from proxy.messages.wire.splice import Buffer
 from proxy.routing.providers.base import CredentialError, Outbound, Provider
 from proxy.routing.providers.credentials import credential_for
 from proxy.routing.providers.identities import MissingCredentialError
 
 _MOST_HASHED_ON_THE_LOOP = 512 * 1024
+_DEAD_AWS_CREDENTIAL = re.compile(
+    rb"ExpiredToken|UnrecognizedClient|InvalidClientTokenId|token included in the request is (?:expired|invalid)"
+)
 
 
 class CloudAuth(Provider):
@@ -35,12 +39,16 @@ class CloudAuth(Provider):
         digest = await asyncio.to_thread(_digest, request.body) if is_large else _digest(request.body)
         return self._signature(request, digest, found)
 
+    def note_refusal(self, status: int, headers: Headers, body: bytes) -> None:
+        if status == 403 and _DEAD_AWS_CREDENTIAL.search(dict(headers).get(b"x-amzn-errortype", b"") + body[:2000]):
+            self.doubt_credential()
+
     def doubt_credential(self) -> None:
         if self.credential is not None:
             self.credential.doubt()
 
     def secrets(self) -> Iterable[str]:
-        """AWS answers a bad signature by quoting what it signed, the session token included."""
+        """These include the session token, since AWS answers a bad signature by quoting what it signed."""
         return *super().secrets(), *(self.credential.secrets if self.credential else ())
 
     def _signature(self, request: Outbound, digest: str, keys: Any) -> bytes:
@@ -56,7 +64,7 @@ class CloudAuth(Provider):
 
 
 def _digest(body: Sequence[Buffer]) -> str:
-    """botocore would need the pieces joined, which copies the body."""
+    """Hash the body piece by piece. botocore would need the pieces joined, which copies the body."""
     digest = hashlib.sha256()
     for piece in body:
         digest.update(piece)

@@ -30,8 +30,12 @@ def is_in_envelope(body: bytes) -> bool:
     return document.get("type") == "error" and "message" in as_object(document.get("error"))
 
 
-def cloud_error(status: int, body: bytes, aws_name: str = "") -> ApiError:
-    """`aws_name` is the exception's, as a header gives it."""
+def names_no_model(body: bytes) -> bool:
+    return _NO_SUCH_MODEL.search(body[:2000].decode(errors="replace")) is not None
+
+
+def cloud_error(status: int, body: bytes, aws_name: str = "", model_advice: str = "") -> ApiError:
+    """`aws_name` is the exception's name, as a header gives it. `model_advice` is added to a 404."""
     # On its streaming path, Google puts the error in a list.
     document = read_object(body.strip().removeprefix(b"[").removesuffix(b"]"))
     detail = as_object((document or {}).get("error")) or document or {}
@@ -40,6 +44,8 @@ def cloud_error(status: int, body: bytes, aws_name: str = "") -> ApiError:
     status = _AWS_STATUSES.get(name.lower()) or _STATUSES.get(status) or (status if status >= 400 else 502)
     if status == 400 and _NO_SUCH_MODEL.search(message):
         status = 404
+    if status == 404 and model_advice:
+        message = f"{message} {model_advice}"
     if status in (400, 413) and _OVERFLOW.search(message):
         # Claude Code compacts when it reads these words.
         status, message = 400, f"prompt is too long: {message}"

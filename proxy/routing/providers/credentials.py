@@ -45,7 +45,7 @@ class Credential:
 
     @property
     def secrets(self) -> list[str]:
-        """Earlier ones too, since an answer can outlast a renewal."""
+        """The secrets to mask. Earlier ones are among them, since an answer can outlast a renewal."""
         return [secret for secrets in tuple(self._recent) for secret in secrets if secret]
 
     async def get(self) -> Any:
@@ -60,7 +60,7 @@ class Credential:
         return self._value
 
     def doubt(self) -> None:
-        """It may have been revoked, so the next request waits for another. If none comes, this one is kept."""
+        """Make the next request wait for a new credential, as this one may be revoked. If none comes, it is kept."""
         if (now := time()) >= self._doubt_at and self._renewal.done():
             self._doubt_at, self._renew_at, self._is_doubted = now + _DOUBT_SECONDS, now, True
 
@@ -73,7 +73,7 @@ class Credential:
         if self._threads.acquire(blocking=False):
             self._give_up_at, self._renewal = now + _PATIENCE_SECONDS, Future()
             self._problem = f"its source did not answer within {_PATIENCE_SECONDS:g} seconds"
-            # Not the loop's executor: a call that hangs there would hold up name lookups, and the exit.
+            # A call that hung in the loop's executor would hold up name lookups and the exit, so it gets a thread.
             threading.Thread(target=self._renew, args=(self._renewal,), name="credential", daemon=True).start()
 
     def _renew(self, renewal: Future[None]) -> None:
@@ -115,12 +115,12 @@ class Credential:
 
 @cache
 def credential_for(cloud: str) -> Credential:
-    """One for the process, so that providers share it and a reload keeps it."""
+    """The process's one credential for a cloud, so that providers share it and a reload keeps it."""
     return Credential(cloud)
 
 
 @cache
 def _silence_libraries() -> None:
-    """Their warnings quote what token services answer, and their debug lines what is signed."""
+    """Turn off the cloud libraries' logs, which quote what token services answer and what is signed."""
     for name in "botocore", "google.auth", "google.oauth2", "azure", "msal":
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)

@@ -32,7 +32,7 @@ def field_at(path: str) -> str | None:
 
 
 def remove_field(draft: Draft, name: str) -> bool:
-    """Says whether it was there."""
+    """Remove the field, and say whether it was there."""
     place, _, key = name.partition(".")
     if not key:
         is_there = bool(draft.member(place))
@@ -44,7 +44,8 @@ def remove_field(draft: Draft, name: str) -> bool:
     if place == "cache_control":
         return _edit_markers(draft, key)
     if place == "tools":
-        return _edit_list(draft, "tools", lambda raw: _without(raw, key))
+        is_declared = _edit_list(draft, "tools", lambda raw: _without(raw, key))
+        return _edit_definitions(draft, key) or is_declared
     if place == "blocks":
         return _edit_blocks(draft, key, lambda raw: _without(raw, key))
     if place == "messages":
@@ -83,6 +84,17 @@ def _edit_blocks(draft: Draft, key: str, edit: Callable[[bytes], bytes]) -> bool
     return bool(edits)
 
 
+def _edit_definitions(draft: Draft, key: str) -> bool:
+    """Tools that are defined inline, in a `tool_addition`, lose the field too."""
+    edits = {}
+    for place, block in draft.open_places([place for place, _ in draft.find(m.DEFINITION)]).items():
+        change = field(block.raw, "tool")
+        if (edited := _without(old := field(change, "definition"), key)) != old:
+            edits[place] = [edit_block(block, tool=edit_object(change, definition=edited))]
+    edit_blocks(draft, edits)
+    return bool(edits)
+
+
 def _edit_markers(draft: Draft, key: str) -> bool:
     def edit(raw: bytes) -> bytes:
         if not raw.startswith(b"{"):
@@ -115,7 +127,7 @@ def _edit_messages(draft: Draft, key: str) -> bool:
 
 
 def _mark_last_block(draft: Draft) -> None:
-    """That is what a marker on the whole request stands for, so the cache goes on working without it."""
+    """Put the whole request's marker on the last block, which it stands for, so that the cache goes on working."""
     marker = draft.member("cache_control")
     for index in reversed(range(len(draft.messages)) if marker.startswith(b"{") else ()):
         message = draft.messages[index]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from proxy.config import schema
 from proxy.config.clouds import endpoint_of
 from proxy.messages.repairs import healing
+from proxy.routing.providers import bridge
 from proxy.routing.providers.anthropic import Anthropic
 from proxy.routing.providers.base import Provider
 from proxy.routing.providers.bedrock import Bedrock
@@ -34,4 +35,4 @@ FORMATS: dict[str, Callable[..., Provider]] = {
     "bedrock": Bedrock,
     "vertex": Vertex,
 }
-HEAL_CAUSES = (*dict.fromkeys(heal.cause for heal in (*Cloud.heals, *OpenAI.heals)), healing.INJECTION)
+HEAL_CAUSES = (*dict.fromkeys(heal.cause for heal in (*bridge.HEALS, *OpenAI.heals)), healing.INJECTION)

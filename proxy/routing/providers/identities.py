@@ -23,6 +23,7 @@ _AWS_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
 )
 _AWS_PROFILE_KEYS = {"aws_access_key_id", "role_arn", "credential_process", "sso_account_id", "login_session"}
+_NEEDS_CRT = "a profile made by `aws login` needs another package. Run: pip install -U 'botocore[crt]'"
 
 
 class Grant(NamedTuple):
@@ -32,7 +33,7 @@ class Grant(NamedTuple):
 
 
 class MissingCredentialError(Exception):
-    """Its words are Seamline's own, so they quote no secret."""
+    """No credential could be had. The message is in Seamline's own words, so it quotes no secret."""
 
 
 class CloudLogin(NamedTuple):
@@ -45,10 +46,14 @@ class CloudLogin(NamedTuple):
 
 def _fetch_aws() -> Grant:
     import botocore.auth  # for signing, which must not wait for an import on the loop
+    import botocore.exceptions
     import botocore.session
     from botocore.credentials import EnvProvider, RefreshableCredentials
 
-    found = EnvProvider().load() or botocore.session.Session().get_credentials()
+    try:
+        found = EnvProvider().load() or botocore.session.Session().get_credentials()
+    except botocore.exceptions.MissingDependencyException:
+        raise MissingCredentialError(_NEEDS_CRT) from None
     if found is None:
         raise MissingCredentialError("none was found")
     frozen, seconds = found.get_frozen_credentials(), inf
@@ -66,7 +71,8 @@ def _find_aws() -> str | None:
         return "AWS_ACCESS_KEY_ID"
     session = Session()
     try:
-        if _AWS_PROFILE_KEYS & session.get_scoped_config().keys():
+        if _AWS_PROFILE_KEYS & (profile := session.get_scoped_config()).keys():
+            _check_login(profile, session.full_config["profiles"])
             return f'the profile "{session.profile or "default"}"'
     except ProfileNotFound:
         raise MissingCredentialError(f'AWS_PROFILE names "{session.profile}", which does not exist') from None
@@ -74,6 +80,18 @@ def _find_aws() -> str | None:
     if found is None and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         raise MissingCredentialError("none was found")
     return found
+
+
+def _check_login(profile: dict[str, Any], profiles: dict[str, Any]) -> None:
+    """A role's profile is followed to its source. botocore tries keys and SSO before a login."""
+    import botocore.compat
+
+    for _ in profiles:  # the bound ends a circle of profiles
+        if "role_arn" in profile:
+            profile = profiles.get(profile.get("source_profile", ""), {})
+    is_login = "login_session" in profile and not profile.keys() & {"aws_access_key_id", "sso_account_id"}
+    if is_login and getattr(botocore.compat, "EC", None) is None:
+        raise MissingCredentialError(_NEEDS_CRT)
 
 
 def _fetch_google() -> Grant:

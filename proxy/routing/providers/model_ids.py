@@ -3,6 +3,7 @@
 import re
 from urllib.parse import quote
 
+from proxy.config.schema import Provider
 from proxy.messages.errors import ApiError
 
 _NAME = re.compile(r"(claude-[a-z0-9-]{1,60}?)(?:[-@](\d{8}))?")
@@ -25,6 +26,12 @@ _GEOGRAPHIES = {
     "ap-": "apac",
 }
 _LONGEST_ID = 2048
+_CONTEXT_SUFFIX = re.compile(r"\[\d{1,4}[km]\]$", re.IGNORECASE)
+
+
+def without_context_suffix(name: str) -> str:
+    """Clients ask for a long context with a suffix such as `[1m]`, which is no part of any model's id."""
+    return _CONTEXT_SUFFIX.sub("", name) if name.endswith("]") else name
 
 
 def _parts(name: str) -> tuple[str, str]:
@@ -35,16 +42,19 @@ def _parts(name: str) -> tuple[str, str]:
     return short, found[2] or _DATES.get(short, "")
 
 
-def geography(region: str) -> str:
-    return next((prefix for start, prefix in _GEOGRAPHIES.items() if region.startswith(start)), "global")
+def geography(settings: Provider) -> str:
+    """The prefix of a Bedrock id. A model with no profile there is refused, and never sent elsewhere unasked."""
+    region = settings.region or ""
+    usual = next((prefix for start, prefix in _GEOGRAPHIES.items() if region.startswith(start)), "global")
+    return settings.geography or usual
 
 
-def bedrock_id(name: str, region: str) -> str:
+def bedrock_id(name: str, settings: Provider) -> str:
     short, date = _parts(name)
     if not short:
         return name
-    prefix = geography(region)
-    if prefix in ("jp", "au") and date and date < _FIRST_WITH_COUNTRIES:
+    prefix = geography(settings)
+    if settings.geography is None and prefix in ("jp", "au") and date and date < _FIRST_WITH_COUNTRIES:
         prefix = "apac"
     suffix = f"-{date}-v1:0" if date else "-v1" if short == "claude-opus-4-6" else ""
     return f"{prefix}.anthropic.{short}{suffix}"
@@ -54,23 +64,23 @@ def without_geography(model_id: str) -> str:
     return re.sub(r"^[a-z-]+\.(?=anthropic\.)", "", model_id)
 
 
-def vertex_id(name: str, region: str) -> str:
+def vertex_id(name: str, settings: Provider) -> str:
     short, date = _parts(name)
     return f"{short}@{date}" if date else name
 
 
-def mantle_id(name: str, region: str) -> str:
+def mantle_id(name: str, settings: Provider) -> str:
     short, _ = _parts(name)
     return f"anthropic.{short}" if short else name
 
 
-def foundry_id(name: str, region: str) -> str:
+def foundry_id(name: str, settings: Provider) -> str:
     """The name that a deployment gets unless its maker chooses another."""
     return _parts(name)[0] or name
 
 
 def path_segment(model_id: str, safe: str) -> str:
-    """The id comes from the client, and must not steer the provider's credential to another path."""
+    """Escape an id for a path. It comes from the client, and must not steer the credential to another path."""
     if model_id in ("", ".", "..") or len(model_id) > _LONGEST_ID:
         raise ApiError(400, f'model: "{model_id[:100]}" is not the name of a model.')
     return quote(model_id, safe, errors="replace")

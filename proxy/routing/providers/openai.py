@@ -11,10 +11,10 @@ from proxy.messages.repairs.healing import Heal, Lessons, Refusal
 from proxy.messages.repairs.schemas import flatten_root_unions
 from proxy.messages.stream.message import Json
 from proxy.messages.wire.headers import Caller, Headers
-from proxy.messages.wire.text import read_object
 from proxy.routing.providers.base import Decoder, Order, Outbound, Provider
 from proxy.routing.providers.capabilities import Capabilities
 from proxy.routing.translate import quirks
+from proxy.routing.translate.chunks import read_chunk
 from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.formats import ESTIMATED, FORMATS, translate_request
 from proxy.routing.translate.writer import Translator
@@ -31,8 +31,8 @@ _KEPT_HEADERS = {
 class _Translating(Decoder):
     reframes = True
 
-    def __init__(self, translator: Translator, model: str) -> None:
-        self._translator, self._model = translator, model
+    def __init__(self, provider: Provider, translator: Translator, model: str) -> None:
+        self._provider, self._translator, self._model = provider, translator, model
         self.decode_one_delta = translator.decode_one_delta  # type: ignore[method-assign]  # one call fewer for each event
 
     @property
@@ -42,6 +42,14 @@ class _Translating(Decoder):
     @property
     def usage(self) -> Json | None:  # type: ignore[override]
         return self._translator.usage
+
+    @property
+    def billing(self) -> Json | None:  # type: ignore[override]
+        return self._translator.billing or None
+
+    @property
+    def withheld(self) -> int:  # type: ignore[override]
+        return self._translator.withheld
 
     def headers(self, headers: Headers) -> Headers:
         return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
@@ -53,10 +61,11 @@ class _Translating(Decoder):
         return self._translator.end()
 
     def document(self, body: bytes) -> bytes:
-        document = read_object(body)
+        document = read_chunk(body)
         return self.feed(body) + self.end() if document is None else self._translator.feed_document(document)
 
     def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        self._provider.note_refusal(status, headers, body)
         error = translate_error(status if status >= 400 else 502, body)
         return error.status, error.body
 
@@ -78,7 +87,7 @@ class OpenAI(Provider):
 
     def encode(self, order: Order) -> Outbound:
         made = translate_request(order.draft, self.name, self.settings, order.lessons, order.limit)
-        decoder = _Translating(made.translator, order.model)
+        decoder = _Translating(self, made.translator, order.model)
         request = Outbound(FORMATS[self.settings.format].path, made.body, (), "translated", decoder, made.reasons)
         if order.counts_tokens:
             request.reasons = [*request.reasons, ESTIMATED]
@@ -87,6 +96,10 @@ class OpenAI(Provider):
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:
         return _LINES
+
+    def relayed_key(self, own: Caller) -> bytes:
+        """An Anthropic key or a Claude login is of no use to this server, and would give it the caller's account."""
+        return next((key for key in own.credentials if not key.startswith(b"sk-ant-")), b"")
 
     def _useful_lesson(self, heal: Heal, refusal: Refusal) -> Iterable[str]:
         """Quirks that would not change the refused request are not its cause, and must not cost a later one."""

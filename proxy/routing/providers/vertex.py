@@ -17,7 +17,7 @@ class Vertex(Cloud):
         models = f"/projects/{settings.project}/locations/{settings.region}/publishers/anthropic/models"
         if order.counts_tokens:
             path = f"{models}/count-tokens:rawPredict"
-            return Outbound(path, draft.render(), draft.betas, "spliced", CountDecoder(order.draft))
+            return Outbound(path, draft.render(), draft.betas, "spliced", CountDecoder(self, order.draft))
         draft.set_member("model", None)
         action = "streamRawPredict" if draft.envelope.stream else "rawPredict"
         path = f"{models}/{path_segment(order.model, '@')}:{action}"

@@ -1,9 +1,13 @@
 """Requests in OpenAI's Chat Completions format, for it and the servers that imitate it."""
 
+import re
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
+from proxy.config.urls import parse_url
 from proxy.messages.stream.message import Json
+from proxy.messages.wire.splice import encode
 from proxy.routing.translate import quirks as q
 from proxy.routing.translate.conversation import Conversation
 from proxy.routing.translate.parts import Call, Content, Image, Output, Thought, Turn
@@ -11,7 +15,12 @@ from proxy.routing.translate.rendering import Encoded, array
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 _MOST_STOPS = 4
-# These are part of users' cached prefixes.
+_OPENAIS_MODEL = re.compile(r"gpt(?!-oss)|o\d", re.IGNORECASE)
+_OPENAIS_HOST = re.compile(
+    r"(?:^|\.)(?:openai\.com|(?:openai|services\.ai|cognitiveservices)\.azure\.(?:com|us|cn)"
+    r"|api\.cognitive\.microsoft\.com)$"
+)
+# These texts are part of users' cached prefixes, so they must not change.
 _BRIDGE = {"role": "assistant", "content": "(continuing)"}
 _NO_REASONING = "(omitted)"
 _NO_SIGNATURE = "skip_thought_signature_validator"  # Google's stand-in, for calls that another model made
@@ -19,15 +28,21 @@ _NO_SIGNATURE = "skip_thought_signature_validator"  # Google's stand-in, for cal
 
 def chat_request(conversation: Conversation) -> Json:
     request, preamble, quirks = conversation.request, conversation.preamble, conversation.quirks
-    system = [b',{"role":"system","content":', preamble.system, b"}"] if preamble.system else []
+    marker, is_in_messages = conversation.last_marker()
+    content = [preamble.system]
+    if marker and preamble.system and not is_in_messages:
+        # A marker on the whole request would cache the question too, and the next question would not match it.
+        content, marker = [b'[{"type":"text","text":', *content, b',"cache_control":%b}]' % encode(marker)], None
+    system = [b',{"role":"system","content":', *content, b"}"] if preamble.system else []
     messages = array([*system, *conversation.history.data])
     body: Json = {"model": request["model"], "messages": messages, **conversation.sampling()}
+    if marker:
+        body["cache_control"] = marker
     if preamble.tools:
         body["tools"] = Encoded([preamble.tools])
         body |= conversation.tool_settings(lambda name: {"type": "function", "function": {"name": name}})
     if limit := conversation.max_tokens():
-        usual_name = conversation.settings.max_tokens_field or "max_completion_tokens"
-        body["max_tokens" if q.OLDER_LIMIT_NAME in quirks else usual_name] = limit
+        body[_limit_name(conversation)] = limit
     if stops := conversation.stops(_MOST_STOPS):
         body["stop"] = stops
     if effort := conversation.effort():
@@ -41,13 +56,28 @@ def chat_request(conversation: Conversation) -> Json:
     return body
 
 
+def _limit_name(conversation: Conversation) -> str:
+    """Many servers silently ignore the newer name, while those that need it refuse the older one."""
+    settings, quirks = conversation.settings, conversation.quirks
+    if q.OLDER_LIMIT_NAME in quirks:
+        return "max_tokens"
+    is_openai = _OPENAIS_MODEL.match(conversation.request["model"]) or _is_openais_host(settings.base_url)
+    is_newer = is_openai or q.NEWER_LIMIT_NAME in quirks
+    return settings.max_tokens_field or ("max_completion_tokens" if is_newer else "max_tokens")
+
+
+@lru_cache(256)
+def _is_openais_host(base_url: str) -> bool:
+    return _OPENAIS_HOST.search(parse_url(base_url).origin.host) is not None
+
+
 def chat_function(function: Json) -> Json:
     # Some compatible servers refuse `strict` even when it is false.
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not False}}
 
 
 def chat_turn(turn: Turn) -> list[Json]:
-    """What is carried is whether a tool spoke last."""
+    """A turn's messages. `turn.carried` tells the next turn whether a tool spoke last."""
     if turn.role == "assistant":
         turn.carried = False
         return [_assistant(turn)]

@@ -11,7 +11,7 @@ from proxy.messages.stream.message import Json, as_list, as_object
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import read_object
 from proxy.routing.translate.chat import REASONING_FIELDS
-from proxy.routing.translate.writer import Translator, translate_usage
+from proxy.routing.translate.writer import Translator
 
 _FAILED = re.compile(
     r"^(?:error|network_error|abort|insufficient_system_resource)$|MALFORMED_FUNCTION_CALL", re.IGNORECASE
@@ -38,11 +38,12 @@ class _TextDelta(Struct, forbid_unknown_fields=True, gc=False):
 class _TextChoice(Struct, gc=False):
     delta: _TextDelta
     finish_reason: None = None
+    usage: None = None
     error: None = None
 
 
 class _TextChunk(Struct, gc=False):
-    """Nearly every chunk is only more text or reasoning. Any other fails to decode as this. Saves 8% of a turn."""
+    """A chunk that is only more text or reasoning, as nearly all are. Decoding it as a struct saves 8% of a turn."""
 
     choices: tuple[_TextChoice]
     error: None = None
@@ -81,17 +82,15 @@ class ChatTranslator(Translator):
         return None if delta.content or self.reasoning.field != "reasoning_content" else delta.reasoning_content
 
     def on_event(self, event: Json) -> None:
-        self.note_model(event.get("model"))
-        if usage := as_object(event.get("usage") or as_object(event.get("x_groq")).get("usage")):
-            details = {"cached_tokens": usage.get("prompt_cache_hit_tokens")} | as_object(
-                usage.get("prompt_tokens_details")
-            )
-            self.usage = translate_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), details)
+        choices = as_list(event.get("choices"))
+        choice = as_object(choices[0]) if choices else {}
+        # Groq and Kimi each have a place of their own for the usage.
+        self.note(event, event.get("usage") or as_object(event.get("x_groq")).get("usage") or choice.get("usage"))
         if event.get("error"):
             self.fail(event)
             return
         self.start()
-        for choice in map(as_object, as_list(event.get("choices"))[:1]):
+        if choice:
             self._failure = self._failure or _failure_of(choice)
             if self._failure is None:
                 self._on_delta(as_object(choice.get("delta")))
@@ -161,6 +160,7 @@ class ChatTranslator(Translator):
             self.hold_back(len(signature))
         if arguments := function.get("arguments"):
             call.arguments.append(arguments if isinstance(arguments, str) else encode(arguments).decode())
+            self._unsent += len(call.arguments[-1])
         self.hold_back(len(call.arguments[-1]) if arguments else 64)
 
     def _send_calls(self, *, only_whole: bool) -> None:
@@ -169,6 +169,7 @@ class ChatTranslator(Translator):
             arguments = "".join(call.arguments)
             if only_whole and (not call.name or read_object(arguments.encode()) is None):
                 return
+            self._unsent -= len(arguments)
             self.call(call.id, call.name or "unknown", arguments, call.signature)
             del self._calls[0]
 

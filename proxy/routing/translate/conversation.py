@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from proxy.config.schema import Provider
 from proxy.messages.outline.draft import Draft
+from proxy.messages.outline.model import MARKED
 from proxy.messages.stream.message import Json
 from proxy.messages.wire.splice import encode
 from proxy.routing.translate import quirks as q
@@ -50,7 +51,7 @@ class Conversation:
         self, draft: Draft, dialect: q.Dialect, settings: Provider, write: TurnWriter, declare: Callable[[Json], Json]
     ) -> None:
         """`write` and `declare` give the format's form of a turn and of a function."""
-        self.settings, self.quirks = settings, dialect.quirks
+        self.settings, self.quirks, self._draft = settings, dialect.quirks, draft
         self.request = {key: msgspec.json.decode(raw) for key in _SETTINGS if (raw := draft.member(key))}
         self.preamble = preamble = _preamble(draft, dialect, declare)
         try:
@@ -65,6 +66,7 @@ class Conversation:
             if key not in _CARRIED and draft.member(key) not in (b"", b"null")
         } | self.history.dropped
         self.unsent_stops: list[str] = []
+        self.marker_ttl = ""  # of the cache marker that is sent, if one is
 
     @property
     def wants_thinking(self) -> bool:
@@ -72,7 +74,7 @@ class Conversation:
 
     @property
     def wants_no_answer(self) -> bool:
-        """It only warms the cache."""
+        """A request with `max_tokens` of 0 only warms the cache."""
         return self.request.get("max_tokens") == 0
 
     def tool_settings(self, forced: Callable[[str], Json]) -> Json:
@@ -92,8 +94,23 @@ class Conversation:
         return wanted
 
     def max_tokens(self) -> int | None:
-        limits = self.request.get("max_tokens"), self.settings.max_tokens_limit
+        learned = [int(quirk.removeprefix(q.MOST_TOKENS)) for quirk in self.quirks if quirk.startswith(q.MOST_TOKENS)]
+        limits = self.request.get("max_tokens"), self.settings.max_tokens_limit, *learned
         return 1 if self.wants_no_answer else min(filter(None, limits), default=None)
+
+    def last_marker(self) -> tuple[Json | None, bool]:
+        """The last cache marker, for Claude alone, and whether it lies in the messages. Others cache unasked."""
+        draft = self._draft
+        if "claude" not in self.request["model"].lower():
+            return None, False
+        ttls = [ttl for _, block in draft.find(MARKED) for ttl in (*block.inner_ttls, block.ttl) if ttl]
+        in_messages = draft.envelope.ttl or (ttls[-1] if ttls else "")
+        earlier = [*(tool.ttl for tool in draft.tools), *(block.ttl for block in draft.system)]
+        ttl = in_messages or next(filter(None, reversed(earlier)), "")
+        if ttl and q.NO_MARKER in self.quirks:
+            self.dropped["cache-control"], ttl = None, ""
+        self.marker_ttl = ttl
+        return {"type": "ephemeral"} | ({} if ttl == "5m" else {"ttl": ttl}) if ttl else None, bool(in_messages)
 
     def stops(self, most: int) -> list[str]:
         """The stop sequences to send. The others are left to be applied to the answer."""
@@ -146,7 +163,7 @@ def _preamble(draft: Draft, dialect: q.Dialect, declare: Callable[[Json], Json])
     if kept is not None and kept.dialect == dialect:
         if kept.edits == edits:
             return kept
-        dialect = kept.dialect  # by which the messages' pieces are recognised
+        dialect = kept.dialect  # the messages' kept pieces are recognised by this very object
     request: dict[str, Any] = {key: msgspec.json.decode(raw) for key, raw in members.items() if raw}
     long_names: dict[str, str] = {}
     system = system_text(request)

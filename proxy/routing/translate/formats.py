@@ -69,6 +69,7 @@ def translate_request(draft: Draft, provider: str, settings: Provider, lessons: 
             stops=conversation.unsent_stops,
             wants_thinking=conversation.wants_thinking,
             wants_no_answer=conversation.wants_no_answer,
+            writes_for_an_hour=conversation.marker_ttl == "1h",
         )
     except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
         cause = f"a block or setting lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"

@@ -33,7 +33,7 @@ _decode_message = msgspec.json.Decoder(_WireMessage).decode
 
 
 class Notes(Struct, gc=False):
-    """What only a few messages have."""
+    """Facts that only a few messages have, kept apart so that the usual piece stays small."""
 
     long_names: dict[str, str]
     file_sizes: list[int]
@@ -49,7 +49,7 @@ class Piece(Struct, gc=False):
     orphans: tuple[str, ...]  # ids that it answers, though no such call is waiting
     carried_in: bool
     carried_out: bool
-    is_empty: bool  # so its neighbours meet
+    is_empty: bool  # then the turns on either side of it may merge
     data: bytes  # items of a JSON array, each after a comma
     calls: tuple[str, ...]
     dropped: dict[str, None]
@@ -113,7 +113,7 @@ class History:
         return True
 
     def _merge(self, turn: list[tuple[Message, Piece]]) -> Piece:
-        """Neighbours of one role are rare enough to be translated again each time."""
+        """Translate neighbours of one role as one turn. They are rare, so the result is not kept."""
         return self._translate([(message, piece.orphans) for message, piece in turn], turn[0][1].carried_in)
 
     def _translate(self, messages: Sequence[tuple[Message, tuple[str, ...]]], carried: bool) -> Piece:

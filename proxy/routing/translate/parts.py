@@ -50,14 +50,14 @@ Part = Content | Call | Output | Thought
 
 
 def shorten(text: str, longest: int) -> str:
-    """Legal and short enough, and distinct for distinct input."""
+    """Return a legal name of at most that length. Distinct texts get distinct names."""
     if 0 < len(text) <= longest and not _ILLEGAL.search(text):
         return text
     return f"{_ILLEGAL.sub('_', text)[: longest - 11]}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
 def function_name(name: str, long_names: dict[str, str]) -> str:
-    """`long_names` gathers those that were changed, by their short forms."""
+    """Return the name to send. One that had to change is added to `long_names`, under its short form."""
     short = shorten(name, _LONGEST_NAME)
     if short != name:
         long_names[short] = name

@@ -23,7 +23,9 @@ NO_EFFORT_WITH_TOOLS = "no-effort-with-tools"
 NO_IMAGES, NO_FILES = "no-images", "no-files"
 NO_EFFORT, NO_SUMMARY, NO_SEALED_REASONING = "no-effort", "no-summary", "no-sealed-reasoning"
 NO_STOP, NO_SAMPLING = "no-stop", "no-sampling"
-OLDER_LIMIT_NAME, NO_STREAM_OPTIONS = "older-limit-name", "no-stream-options"
+OLDER_LIMIT_NAME, NEWER_LIMIT_NAME = "older-limit-name", "newer-limit-name"
+NO_STREAM_OPTIONS, NO_MARKER = "no-stream-options", "no-marker"
+MOST_TOKENS = "most-tokens:"  # and the highest `max_tokens` that the model takes
 TAKES_EFFORT = "effort:"  # and a level that the model takes
 UNREADABLE = "unreadable:"  # and the seal of a thinking block
 
@@ -37,6 +39,7 @@ _BY_PARAMETER = {
     "reasoning.effort": (NO_EFFORT, NO_SUMMARY),
     "reasoning.summary": (NO_SUMMARY,),
     "max_completion_tokens": (OLDER_LIMIT_NAME,),
+    "max_tokens": (NEWER_LIMIT_NAME, NO_STOP),
     "stream_options": (NO_STREAM_OPTIONS,),
     "stop": (NO_STOP,),
     "temperature": (NO_SAMPLING, NO_STOP),
@@ -47,6 +50,7 @@ _PARAMETERS = (
     r"|Unsupported value: '(temperature|top_p)'"
     r"""|extra_forbidden['"], ?['"]loc['"]: ?[\[(]['"]body['"], ?['"](\w+)"""  # Mistral's API, and older vLLM
 )
+_TOKEN_RANGE = r"(?i)range of max_tokens (?:is|should be) \[1, ?([1-9]\d{0,8})\]"
 _MENDABLE_SCHEMA = r"not a 'regex'|missing items|not a valid format|'(?:allOf|oneOf)' is not permitted|at the top level"
 
 
@@ -85,6 +89,10 @@ def _refused_parameters(refusal: Refusal) -> Iterable[str]:
     return (quirk for name in re.split("[, ]+", listed) for quirk in _BY_PARAMETER.get(name.rstrip("."), ()))
 
 
+def _stated_limit(refusal: Refusal) -> Iterable[str]:
+    return [MOST_TOKENS + most for most in re.findall(_TOKEN_RANGE, refusal.message)]
+
+
 def _listed_efforts(refusal: Refusal) -> Iterable[str]:
     listed = refusal.message.partition("Supported values")[2]
     return [TAKES_EFFORT + effort for effort in EFFORTS if f"'{effort}'" in listed] or (NO_EFFORT,)
@@ -101,6 +109,8 @@ def _reasoning_sent(refusal: Refusal) -> Iterable[str]:
 
 HEALS = (
     _row("parameter-refused", _PARAMETERS, read=_refused_parameters, also=(PLAIN_SCHEMAS,)),
+    _row("parameter-refused", "cache_control", NO_MARKER),
+    _row("limit-refused", _TOKEN_RANGE, read=_stated_limit),
     _row(
         "effort-refused",
         rf"Unsupported value: '(?:reasoning[_.]effort|{'|'.join(EFFORTS)})'",

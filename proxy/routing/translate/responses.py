@@ -40,7 +40,7 @@ def responses_function(function: Json) -> Json:
 
 
 def responses_turn(turn: Turn) -> list[Json]:
-    """What is carried is whether the provider has given any message a phase. From then on each one gets one."""
+    """A turn's items. `turn.carried` says that some message has had a phase, after which every message gets one."""
     items: list[Json] = []
     content: list[Json] = []
     thoughts: list[Json] = []  # the API refuses a reasoning item that nothing follows

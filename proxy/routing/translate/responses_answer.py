@@ -6,16 +6,21 @@ import msgspec
 from msgspec import Struct
 
 from proxy.messages.stream.message import Json, as_list, as_object
+from proxy.routing.translate.items import Item, Items
 from proxy.routing.translate.responses import FINAL_ANSWER
-from proxy.routing.translate.writer import Translator, translate_usage
+from proxy.routing.translate.writer import Translator
 
 _TEXT_DELTA = "response.output_text.delta"
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+_CALL = "function_call"
+_ITEM_BYTES = 64  # what keeping track of an item counts against the limit
 
 
 class _Delta(Struct, gc=False):
     type: str
     delta: str
+    item_id: str | None = None
+    output_index: int | None = None
     error: None = None
 
 
@@ -25,8 +30,8 @@ _decode_delta = msgspec.json.Decoder(_Delta).decode
 class ResponsesTranslator(Translator):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # The kinds of unfinished item whose text came in deltas. Some servers finish all items at the very end.
-        self._streamed: set[str] = set()
+        self._items = Items()
+        self._current = Item("")  # the item whose deltas fill the open block
         self._phase = ""  # of the current message, until its text begins
 
     def continuation(self, payload: bytes) -> str | None:
@@ -34,77 +39,102 @@ class ResponsesTranslator(Translator):
             event = _decode_delta(payload)
         except (ValueError, RecursionError):
             return None
+        item = self._current
+        if event.output_index != item.index or event.item_id != item.id:
+            return None
         if self._open == b"text":
-            continues = event.type == _TEXT_DELTA and "message" in self._streamed and not self._phase
+            continues = event.type == _TEXT_DELTA and item.kind == "message" and not self._phase
         else:
-            continues = event.type in _REASONING_DELTAS and "reasoning" in self._streamed
+            continues = event.type in _REASONING_DELTAS and item.kind == "reasoning"
         return event.delta if continues else None
 
     def on_document(self, document: Json) -> None:
-        self._note(document)
+        self.note(document, document.get("usage"))
         if document.get("error") or document.get("status") == "failed":
             self.fail(document)
         elif isinstance(document.get("output"), list):
             self.start()
-            for item in document["output"]:
-                self._on_item(as_object(item))
             self._on_ending(document)
 
     def on_event(self, event: Json) -> None:
         kind, response = event.get("type"), as_object(event.get("response"))
-        self._note(response)
+        self.note(response, response.get("usage"))
         if kind in ("error", "response.failed") or event.get("error"):
             self.fail(response or event)
             return
         self.start()
-        if kind in (_TEXT_DELTA, "response.refusal.delta"):
-            self._streamed.add("message")
-            self.is_refusal |= kind != _TEXT_DELTA
-            self._say(event.get("delta"))
-        elif kind in _REASONING_DELTAS:
-            if "reasoning" not in self._streamed:
-                self.close_block()
-            self._streamed.add("reasoning")
-            self.thinking(str(event.get("delta") or ""))
+        if (delta := event.get("delta")) and isinstance(delta, str):
+            self._on_delta(kind, event, delta)
         elif kind == "response.reasoning_summary_part.added":
-            if event.get("summary_index") and "reasoning" in self._streamed:
+            if event.get("summary_index") and self._current.kind == "reasoning":
                 self.thinking("\n\n")
         elif kind == "response.output_item.added":
-            self._phase = str(as_object(event.get("item")).get("phase") or "")
+            self._on_added(as_object(event.get("item")), event.get("output_index"))
         elif kind == "response.output_item.done":
-            self._on_item(as_object(event.get("item")))
+            whole = as_object(event.get("item"))
+            names = str(whole.get("type")), whole.get("id"), event.get("output_index")
+            self._finish_item(self._items.find(*names, is_finishing=True) or self._add(*names), whole)
         elif kind in ("response.completed", "response.incomplete"):
             self._on_ending(response)
 
-    def _note(self, response: Json) -> None:
-        self.note_model(response.get("model"))
-        if usage := as_object(response.get("usage")):
-            details = as_object(usage.get("input_tokens_details"))
-            self.usage = translate_usage(usage.get("input_tokens"), usage.get("output_tokens"), details)
+    def _add(self, kind: str, item_id: object, index: object) -> Item:
+        self.hold_back(_ITEM_BYTES + len(str(item_id)))
+        return self._items.add(kind, item_id, index)
 
-    def _on_item(self, item: Json) -> None:
-        """Only a finished item has its whole arguments and its whole encrypted reasoning."""
-        kind = str(item.get("type"))
-        was_streamed = kind in self._streamed
-        parts = [] if was_streamed else list(map(as_object, as_list(item.get("summary") or item.get("content"))))
-        self._streamed.discard(kind)
-        if kind == "function_call":
-            self.call(item.get("call_id"), str(item.get("name")), str(item.get("arguments") or ""))
-        elif kind == "message":
-            self._phase = str(item.get("phase") or "")
+    def _on_added(self, opening: Json, index: object) -> None:
+        item = self._add(str(opening.get("type")), opening.get("id"), index)
+        self._phase, self._current = str(opening.get("phase") or ""), Item("")
+        if item.kind == _CALL:
+            item.opening = {"call_id": opening.get("call_id"), "name": opening.get("name")}
+            self.hold_back(len(str(item.opening)))
+
+    def _on_delta(self, kind: object, event: Json, delta: str) -> None:
+        if kind in (_TEXT_DELTA, "response.refusal.delta"):
+            self._stream(self._item_of("message", event))
+            self.is_refusal |= kind != _TEXT_DELTA
+            self._say(delta)
+        elif kind in _REASONING_DELTAS:
+            self._stream(self._item_of("reasoning", event))
+            self.thinking(delta)
+        elif kind == "response.function_call_arguments.delta":
+            self.hold_back(len(delta))
+            self._item_of(_CALL, event).arguments.append(delta)
+            self._unsent += len(delta)
+
+    def _item_of(self, kind: str, event: Json) -> Item:
+        names = kind, event.get("item_id"), event.get("output_index")
+        return self._items.find(*names) or self._add(*names)
+
+    def _stream(self, item: Item) -> None:
+        """Each item gets a block of its own. Thinking stays open for a message, whose phase it may have to carry."""
+        if not item.is_streamed and (item.kind == "reasoning" or self._open == b"text"):
+            self.close_block()
+        item.is_streamed, self._current = True, item
+
+    def _finish_item(self, item: Item, whole: Json) -> None:
+        """Say what its deltas have not. Only a finished item has its whole arguments and its encrypted reasoning."""
+        parts = [] if item.is_streamed else list(map(as_object, as_list(whole.get("summary") or whole.get("content"))))
+        item.is_finished, self._current = True, Item("")
+        if item.kind == _CALL:
+            streamed, item.arguments = "".join(item.arguments), []
+            self._unsent -= len(streamed)
+            call = item.opening | whole
+            self.call(call.get("call_id"), str(call.get("name") or "unknown"), str(call.get("arguments") or streamed))
+        elif item.kind == "message":
+            self._phase = str(whole.get("phase") or "")
             for part in parts:
                 self.is_refusal |= bool(part.get("refusal"))
                 self._say(part.get("text") or part.get("refusal"))
             self._phase = ""
             self.close_block()
-        elif kind == "reasoning":
-            # Its block stays open, to take the phase of a message that may follow.
-            if not was_streamed:
+        elif item.kind == "reasoning":
+            # Its block stays open, to take the phase of a message that may follow. A block carries one payload.
+            if not item.is_streamed or self.reasoning.payload:
                 self.close_block()
-            if parts or item.get("encrypted_content"):
+            if parts or whole.get("encrypted_content"):
                 self.thinking("\n\n".join(str(part.get("text", "")) for part in parts))
-            if item.get("encrypted_content"):
-                self.reasoning.payload = {"id": item.get("id"), "encrypted_content": item["encrypted_content"]}
+            if whole.get("encrypted_content"):
+                self.reasoning.payload = {"id": whole.get("id"), "encrypted_content": whole["encrypted_content"]}
 
     def _say(self, text: object) -> None:
         if text and self._phase:
@@ -116,6 +146,13 @@ class ResponsesTranslator(Translator):
         self.text(text)
 
     def _on_ending(self, response: Json) -> None:
+        """Some servers show an item only here, and some never finish one."""
+        for item, whole in self._items.pair(list(map(as_object, as_list(response.get("output"))))):
+            if not item.is_finished:
+                self._finish_item(item, whole)
+        for item in self._items.all:
+            if not item.is_finished and item.opening:
+                self._finish_item(item, {})
         reason = as_object(response.get("incomplete_details")).get("reason")
         self.is_refusal |= reason == "content_filter"
         self.finish(truncated=reason not in (None, "content_filter"))

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 
-LONGEST_STOP = 1000  # which bounds both the text held back and the work for each character
+LONGEST_STOP = 1000  # this bounds both the text held back and the work for each character
 
 
 class Stops:

@@ -4,33 +4,21 @@ import secrets
 from collections.abc import Mapping, Sequence
 
 from proxy.messages import signatures
-from proxy.messages.stream.message import MESSAGE_STOP, Json, block_events
+from proxy.messages.stream.message import MESSAGE_STOP, Json, as_object, block_events
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.sse import SOLE_EVENT, EventBuffer, EventTooLargeError, each_data, encode_event, frame
 from proxy.messages.wire.text import read_object
+from proxy.routing.translate.chunks import ends_in_half, read_chunk, read_sound_chunk, rejoin
 from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.parts import shorten
 from proxy.routing.translate.stops import Stops
+from proxy.routing.translate.usage import stated_cost, translate_usage
 
 _DELTA = (
     b"event: content_block_delta\n"
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b_delta","%b":%b}}\n\n'
 )
-
-
-def count(value: object) -> int:
-    return value if isinstance(value, int) and value > 0 else 0
-
-
-def translate_usage(prompt: object, completion: object, details: Json) -> Json:
-    """Their prompt count includes cached tokens; Anthropic's input count does not."""
-    read, written = count(details.get("cached_tokens")), count(details.get("cache_write_tokens"))
-    return {
-        "input_tokens": max(count(prompt) - read - written, 0),
-        "output_tokens": count(completion),
-        "cache_read_input_tokens": read,
-        "cache_creation_input_tokens": written,
-    }
+_NO_USAGE = translate_usage({})
 
 
 class Translator:
@@ -46,24 +34,34 @@ class Translator:
         stops: Sequence[str] = (),
         wants_thinking: bool = False,
         wants_no_answer: bool = False,
+        writes_for_an_hour: bool = False,
     ) -> None:
         self.reasoning = signatures.Reasoning(provider)  # for the signature of the thinking block that is open
         self.model = ""  # the upstream's name for it
         self.usage: Json | None = None
+        self.billing: Json = {}
         self.is_refusal = False
         self._asked_model, self._long_names, self._limit = asked_model, long_names, limit
         self._stops = Stops(stops) if stops else None
-        self._wants_thinking = wants_thinking
+        self._wants_thinking, self._writes_for_an_hour = wants_thinking, writes_for_an_hour
         # Once this is set, the rest of the answer is read only for its usage.
         self._early_ending = "max_tokens" if wants_no_answer else ""
         self._buffer = EventBuffer(limit)
         self._out: list[bytes] = []
         self._index = 0
         self._open = b""
-        self._plain_delta = b""  # a template, while more of the open block needs nothing but to be written
+        self._plain_delta = b""  # the template of the open block's deltas, unless stop sequences must be looked for
         self._call_ids: set[str] = set()
         self._held_back = 0
+        self._unsent = 0  # characters of calls that are not yet whole, and of output after an early ending
+        self._half = b""  # a chunk that ends inside a character, and waits for the next
         self._is_started = self._is_finished = False
+        self._is_over = False  # the upstream has stopped, so a torn chunk means only that the stream was cut
+
+    @property
+    def withheld(self) -> int:
+        """Characters of output that have come, and are in no event."""
+        return self._unsent + (len(self._stops.held) if self._stops else 0)
 
     def continuation(self, payload: bytes) -> str | None:
         """The text of an event that is only more of the open block, as nearly all are. It changes nothing."""
@@ -80,27 +78,31 @@ class Translator:
         """The stream is over; `terminated` if it said `[DONE]`. Without a call to `finish` it counts as cut."""
 
     def decode_one_delta(self, data: bytes) -> bytes:
-        """The delta for a read that is one such event. Any other gives nothing, and must be fed."""
-        if self._plain_delta and not self._buffer.torn and (event := SOLE_EVENT.fullmatch(data)):
+        """Return the event if this read is exactly one delta. Otherwise return `b""`, and change nothing."""
+        if self._plain_delta and not self._buffer.torn and not self._half and (event := SOLE_EVENT.fullmatch(data)):
             text = self.continuation(event[1])
             return self._plain_delta % encode(text) if text else b""
         return b""
 
     def feed(self, data: bytes) -> bytes:
         for payload in each_data(self._buffer.feed(data)):
+            if self._half and payload:
+                (earlier, payload), self._half = rejoin(self._half, payload), b""
+                self._on_odd_payload(earlier)
             if self._is_finished:
                 break
-            if payload == b"[DONE]":
-                self.on_end(terminated=True)
-            elif self._plain_delta and (text := self.continuation(payload)):
+            if self._plain_delta and (text := self.continuation(payload)):
                 self._out.append(self._plain_delta % encode(text))
-            elif event := read_object(payload):
-                self.on_event(event)
+            else:
+                self._on_payload(payload)
         return self._take()
 
     def end(self) -> bytes:
         """What is still owed once the upstream has stopped sending."""
+        self._is_over = True
         last = self.feed(b"\n\n")  # some servers leave out the final blank line
+        if self._half:
+            self._on_odd_payload(self._half)
         if not self._is_finished:
             self.on_end(terminated=False)
         if not self._is_finished and self._early_ending == "stop_sequence":
@@ -111,9 +113,16 @@ class Translator:
         self.on_document(document)
         return self._take()
 
-    def note_model(self, model: object) -> None:
-        if model and isinstance(model, str):
+    def note(self, answer: Json, usage: object) -> None:
+        """Keep what a chunk or a response says about its price."""
+        if (model := answer.get("model")) and isinstance(model, str):
             self.model = model
+        if (tier := answer.get("service_tier")) and isinstance(tier, str):
+            self.billing["service_tier"] = tier
+        if usage and (reported := as_object(usage)):
+            self.usage = translate_usage(reported, writes_for_an_hour=self._writes_for_an_hour)
+            if (cost := stated_cost(reported)) is not None:
+                self.billing["cost"] = cost
 
     def start(self) -> None:
         if self._is_started:
@@ -122,13 +131,15 @@ class Translator:
         # A fresh id, because some servers repeat theirs and Claude Code merges messages that share one. And the name
         # that was asked for, because Claude Code drops the thinking of any other model when it resumes.
         message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "content": []}
-        ending = {"stop_reason": None, "stop_sequence": None, "usage": translate_usage(0, 0, {})}
+        ending = {"stop_reason": None, "stop_sequence": None, "usage": _NO_USAGE}
         self._out.append(encode_event("message_start", message={**message, "model": self._asked_model, **ending}))
 
     def text(self, text: object) -> None:
-        if not text or not isinstance(text, str) or self._early_ending:
+        if not text or not isinstance(text, str):
             return
-        if self._stops is None:
+        if self._early_ending:
+            self._unsent += len(text)
+        elif self._stops is None:
             self._write(b"text", text)
         else:
             self._write_until_stop(self._stops, text, is_last=False)
@@ -136,7 +147,9 @@ class Translator:
     def thinking(self, text: str) -> None:
         """Empty text still opens a block, for a signature to ride on."""
         self._release_text()
-        if not self._early_ending:
+        if self._early_ending:
+            self._unsent += len(text)
+        else:
             self._write(b"thinking", text)
 
     def hold_back(self, size: int) -> None:
@@ -152,6 +165,7 @@ class Translator:
             self.reasoning.call_signature = signature
         self.close_block()
         if self._early_ending:
+            self._unsent += len(arguments)
             return
         legal = shorten(call_id, 64) if isinstance(call_id, str) and call_id else ""
         if not legal or legal in self._call_ids:
@@ -181,7 +195,7 @@ class Translator:
         natural = "tool_use" if self._call_ids else "refusal" if self.is_refusal else "end_turn"
         reason = self._early_ending or ("max_tokens" if truncated else natural)
         delta = {"stop_reason": reason, "stop_sequence": (self._stops and self._stops.found) or None}
-        usage = self.usage or translate_usage(0, 0, {})
+        usage = self.usage or _NO_USAGE
         self._out += encode_event("message_delta", delta=delta, usage=usage), MESSAGE_STOP
         self._is_finished = True
 
@@ -191,6 +205,23 @@ class Translator:
             return
         self._out.append(frame("error", translate_error(None, error).body))
         self._is_finished, self._plain_delta = True, b""
+
+    def _on_payload(self, payload: bytes) -> None:
+        if (event := read_sound_chunk(payload)) is not None:
+            self.on_event(event)
+        elif (payload := payload.strip()) == b"[DONE]":
+            self.on_end(terminated=True)
+        elif ends_in_half(payload):
+            self._half = payload
+        elif payload:
+            self._on_odd_payload(payload)
+
+    def _on_odd_payload(self, payload: bytes) -> None:
+        """Skipping a chunk that cannot be read would leave a hole in an answer that looks whole."""
+        if (event := read_chunk(payload)) is not None:
+            self.on_event(event)
+        elif not self._is_over:
+            self.fail({"message": f'The provider "{self.reasoning.provider}" sent a chunk that is not a JSON object.'})
 
     def _release_text(self) -> None:
         if self._stops is not None and self._stops.held:

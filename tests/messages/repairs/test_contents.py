@@ -184,7 +184,7 @@ def test_an_image_is_known_behind_escaped_slashes():
 
 
 def test_a_healthy_request_decodes_no_image(monkeypatch):
-    monkeypatch.delattr("proxy.messages.repairs.images._Image")
+    monkeypatch.delattr("proxy.messages.repairs.images.Attachment")
     assert plan(ask(human(SHOT, picture(png(), "gif"))))[0].reasons == ["image-data"]
 
 

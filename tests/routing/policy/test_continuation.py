@@ -61,3 +61,10 @@ def test_what_the_last_model_left_unfinished_is_omitted():
 def test_with_resumption_the_turn_goes_back_whole():
     leg = sent(ask(GO, resumption=ENABLED), so_far=stopped(*UNFINISHED, FALLBACK, CALL, token="t"))
     assert leg["messages"] == [GO, model(*UNFINISHED, FALLBACK, CALL)] and refusal(leg) is None
+
+
+def test_a_credit_token_goes_on_the_first_leg_only():
+    request = ask(GO, tools=[WEB_TOOL], fallback_credit_token="token")
+    later = sent(request, so_far={"content": [CALL]})
+    assert sent(request) == request and refusal(later) is None
+    assert "fallback_credit_token" in refusal(later | {"fallback_credit_token": "token"})

@@ -120,3 +120,15 @@ def test_without_injection_what_was_found_is_loaded():
 )
 def test_the_vercel_ai_sdk_is_left_alone(agent, is_injected):
     assert plan(ask(tools=[function(f"op{n}") for n in range(12)]), user_agent=agent)[0].injected == is_injected
+
+
+def test_tools_that_must_be_chosen_from_stay_in_sight():
+    request = ask(tools=MANY, tool_choice={"type": "any"})
+    assert sent(request) == request and plan(request | {"tool_choice": {"type": "auto"}})[0].injected
+
+
+def test_a_deferred_advisor_is_no_sign_of_the_clients_own_search():
+    advisor = ADVISOR_TOOL | {"defer_loading": True}
+    made, body = plan(ask(tools=[*MANY, advisor]))
+    assert made.injected and dump(advisor) in body
+    assert not plan(ask(tools=[*MANY, advisor, function("Late", defer_loading=True)]))[0].injected

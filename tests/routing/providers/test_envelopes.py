@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from proxy.config.schema import Provider
 from proxy.messages.errors import ApiError
 from proxy.routing.providers.model_ids import bedrock_id, foundry_id, mantle_id, vertex_id
 from tests.support.blocks import ADVISOR_TOOL, OPUS, SONNET, ask, function
@@ -32,14 +33,18 @@ MODELS = "/projects/demo/locations/eu/publishers/anthropic/models"
     ],
 )
 def test_bedrocks_id_keeps_to_the_regions_geography(name, region, wanted):
-    assert bedrock_id(name, region) == wanted
+    assert bedrock_id(name, Provider(region=region)) == wanted
 
 
 def test_the_other_clouds_ids():
     names = HAIKU, "claude-haiku-4-5", OPUS, "mine"
-    assert [vertex_id(name, "") for name in names] == [*["claude-haiku-4-5@20251001"] * 2, OPUS, "mine"]
-    assert [mantle_id(name, "") for name in names] == [*["anthropic.claude-haiku-4-5"] * 2, f"anthropic.{OPUS}", "mine"]
-    assert [foundry_id(name, "") for name in names] == [*["claude-haiku-4-5"] * 2, OPUS, "mine"]
+    assert [vertex_id(name, Provider()) for name in names] == [*["claude-haiku-4-5@20251001"] * 2, OPUS, "mine"]
+    assert [mantle_id(name, Provider()) for name in names] == [
+        *["anthropic.claude-haiku-4-5"] * 2,
+        f"anthropic.{OPUS}",
+        "mine",
+    ]
+    assert [foundry_id(name, Provider()) for name in names] == [*["claude-haiku-4-5"] * 2, OPUS, "mine"]
 
 
 @pytest.mark.parametrize(("config", "stream"), [(BEDROCK, b""), (VERTEX, b'"stream" : true, ')])

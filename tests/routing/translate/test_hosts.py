@@ -226,7 +226,7 @@ def forbids(*names):
 )
 async def test_a_host_that_knows_only_the_older_parameters_gets_those(route, upstream, refusal):
     upstream.will(refusal, sse(chat_stream({"content": "OK"})))
-    got = await (await route(upstream)).post(ask(model="chat/any", stream=True, max_tokens=77))
+    got = await (await route(upstream)).post(ask(model="chat/gpt-any", stream=True, max_tokens=77))
     first, second = (seen.json for seen in upstream.seen)
     assert got.message and first.keys() - second.keys() == {"max_completion_tokens", "stream_options"}
     assert second["max_tokens"] == 77

@@ -1,0 +1,40 @@
+import base64
+
+import pytest
+
+from tests.support.blocks import DOCUMENT, ask, dump, human, marked, model, tool_result, tool_use
+from tests.support.mending import healed, sent
+
+
+def pdf(data):
+    source = {"type": "base64", "media_type": "application/pdf", "data": base64.b64encode(data).decode()}
+    return {"type": "document", "source": source}
+
+
+EARLIER, LATER = pdf(b"%PDF-1.7 earlier %%EOF"), pdf(b"%PDF-1.7 later %%EOF")
+
+
+def holds(request, document):
+    return dump(document["source"]) in dump(request)
+
+
+@pytest.mark.parametrize("bad", [pdf(b"<html>"), pdf(b""), pdf(b"%PDF-1.7 /Encrypt 5 0 R %%EOF")])
+@pytest.mark.parametrize("in_a_result", [False, True])
+def test_an_unreadable_pdf_gives_way_to_text_and_others_stay(bad, in_a_result):
+    blocks = [marked(bad), LATER]
+    last = human(tool_result(content=blocks)) if in_a_result else human(tool_result(), *blocks)
+    request = ask(human(EARLIER, DOCUMENT), model(tool_use()), last)
+    accepted, lessons, resends = healed(request)
+    assert resends == 1 and [holds(accepted, one) for one in (EARLIER, bad, LATER)] == [True, False, True]
+    assert b"A PDF was left out" in dump(accepted) and b"cache_control" in dump(accepted)
+    later = sent(ask(*request["messages"], model("OK"), human(pdf(b"%PDF-1.7 new"))), lessons=lessons)
+    assert later["messages"][:3] == accepted["messages"] and later["messages"][-1] == human(pdf(b"%PDF-1.7 new"))
+
+
+def test_a_pdf_that_looks_sound_is_found_by_the_errors_path_in_merged_turns():
+    bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.0.content.1.pdf.source.base64.data: "
+    request = ask(human(EARLIER), human(bad, LATER))
+    accepted, _, resends = healed(
+        request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
+    )
+    assert resends == 1 and holds(accepted, EARLIER) and holds(accepted, LATER)
