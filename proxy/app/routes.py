@@ -113,7 +113,7 @@ async def _undecided(exchange: Exchange) -> None:
 
 
 def _is_local(request: web.BaseRequest, *, may_be_own_page: bool) -> bool:
-    """A web page can make a browser send requests to loopback, and would be spending the provider's key."""
+    """Whether a local program sent this. A web page can make a browser call loopback, and spend the provider's key."""
     host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
     try:
         is_near = is_loopback(urlsplit(f"//{host}").hostname or "")

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 
 def changes(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """Such as `keys.ci removed` and `server.repair changed`."""
+    """Name each difference, such as `keys.ci removed` or `server.repair changed`."""
     if isinstance(old, Struct) and isinstance(new, Struct):
         old, new = asdict(old), asdict(new)
     if not (isinstance(old, dict) and isinstance(new, dict)):

@@ -12,7 +12,7 @@ _BATCHES = "/v1/messages/batches"
 
 
 def holds_unguarded_keys(config: Config) -> bool:
-    """Whoever can reach the port can spend a provider's key."""
+    """Whether anyone who reaches the port could spend a provider's key."""
     if config.keys or config.server.require_key:
         return False
     return any(p.has_credential or p.headers or parse_url(p.base_url).userinfo for p in config.providers.values())

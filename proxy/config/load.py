@@ -23,7 +23,7 @@ from proxy.config.urls import looks_like_url, parse_url
 from proxy.config.variables import expand, without_secrets
 
 BUILT_IN_PROVIDER = "anthropic"
-# Not "anthropic": that would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
+# The name "anthropic" would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
 _FLAG_PROVIDER = "upstream"
 _FILE_KEYS = ("ledger", "capture", "tls_cert", "tls_key")
 _SHAPE = msgspec.inspect.type_info(Config)
@@ -48,7 +48,7 @@ class Source:
         return _decode(data, str(self.path))
 
     def load(self, text: str | None = None) -> Config:
-        """The result always names a ledger."""
+        """Load `text`, or else the file. The result always names a ledger."""
         text = self.read() if text is None else text
         overrides = self._server_overrides()
         try:
@@ -88,7 +88,7 @@ class Source:
 
 @lru_cache(maxsize=1)
 def _parse(text: str) -> dict[str, Any]:
-    """Parsing is most of a load, and a write loads one text several times. Callers must not change the result."""
+    """Parse a config. The result is cached, since a write loads one text several times, so it must not be changed."""
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -97,7 +97,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _without_settings(document: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """A [server] setting that is overridden need not be valid, and its variables need not be set."""
+    """Leave out overridden [server] settings, which need not be valid nor have their variables set."""
     server = document.get("server")
     if not isinstance(server, dict):
         return document
@@ -130,7 +130,7 @@ def _decode(data: bytes, label: str) -> str:
 
 
 def _with_files(config: Config, folder: Path) -> Config:
-    """Paths in the file start from its own folder. Keys that are kept in files are read."""
+    """Make paths start from the config's folder, and read the keys that are kept in files."""
 
     def beside(name: str) -> str:
         return name if looks_like_url(name) else str(folder.absolute() / os.path.expanduser(name))

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 class BaseUrl(NamedTuple):
-    """Normalised: two that are equal name one destination."""
+    """A provider's URL, normalised so that two equal values name one destination."""
 
     origin: Origin
     path: str
@@ -36,7 +36,7 @@ class BaseUrl(NamedTuple):
 
     @property
     def shown(self) -> str:
-        """Without the parts that can hold a secret."""
+        """The URL without the parts that can hold a secret."""
         return f"{'https' if self.origin.tls else 'http'}://{self.origin.host_header}{self.path}"
 
 
@@ -57,7 +57,7 @@ def parse_url(url: str) -> BaseUrl:
 
 
 def looks_like_url(text: str) -> bool:
-    """Also a mistyped one, or SQLite's `:memory:`, which must not become a file's name."""
+    """Whether this is a URL, a mistyped one or SQLite's `:memory:`. None of those may become a file's name."""
     return "://" in text or re.match(r"[a-z+]*:", text) is not None
 
 

@@ -233,7 +233,7 @@ class Metrics:
 
 
 def _has_room(folder: Path) -> bool:
-    """The files are mapped into memory, where a full disk would end the process."""
+    """Whether the metrics' files fit. They are mapped into memory, where a full disk would end the process."""
     try:
         for path in folder.parent, folder:
             path.mkdir(0o700, exist_ok=True)

@@ -65,7 +65,7 @@ async def serve_api(edit_config: EditConfig, exchange: Exchange) -> None:
 
 
 async def serve_console(exchange: Exchange) -> None:
-    """The files hold no data, so they need no token."""
+    """Serve the console's files. They hold no data, so they need no token."""
     _check_is_on(exchange)
     if exchange.record.path == "/console":
         exchange.client.send(308, [(b"location", b"console/")], b"")

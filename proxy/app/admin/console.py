@@ -34,13 +34,13 @@ def console_file(path: str) -> tuple[str, bytes, dict[str, str]] | None:
 
 
 def console_link(base_url: str, token: str) -> str:
-    """Browsers keep a fragment to themselves, so the token reaches no log on the way."""
+    """A link that signs in. The token is in the fragment, which browsers do not send, so it reaches no log."""
     return f"{base_url}{PREFIX}#{urlencode({'token': token})}"
 
 
 @cache
 def _files() -> dict[str, tuple[str, bytes]]:
-    """A request's path is only ever a key of this table, and so cannot name another file."""
+    """The console's files by path. A request's path is only looked up here, so it cannot name another file."""
     paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(_FOLDER).as_posix(): (_TYPES[path.suffix], path.read_bytes()) for path in paths}
     return files | {"glossary.json": ("application/json", encode(glossary()))}

@@ -53,7 +53,7 @@ async def _save(call: Call) -> str | None:
 
 
 async def _shown(call: Call, keys: Mapping[str, Key]) -> list[dict[str, Any]]:
-    """Keys can be managed while the ledger is down."""
+    """The keys with their spend, or without it if the ledger is down, so that they can still be managed."""
     recorder = call.runtime.recorder
     recorder.flush()
     try:

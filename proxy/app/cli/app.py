@@ -18,7 +18,7 @@ app = typer.Typer(
     epilog="To see it work offline, run: seamline demo",
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,  # its tables show each switch as taking a value
+    rich_markup_mode=None,  # rich's help would show each switch as taking a value
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -54,7 +54,7 @@ def source_of(config: Path | None, upstream: str | None, first_party: bool, **fl
 
 
 def source_without_secrets(config: Path | None, ledger: str | None = None) -> Source:
-    """Whoever manages keys or reads the ledger need not hold the secrets that the file names."""
+    """A source for commands that manage keys or read the ledger, whose user may not hold the file's secrets."""
     return Source(config, dict(os.environ), {"ledger": ledger}, needs_secrets=False)
 
 

@@ -68,7 +68,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Json], totals: Sequence[s
         table.add_column(_HEADINGS.get(name, name), footer, justify="right" if is_number else "left", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(cell(name, row.get(name))) for name in columns))
-    # A narrow terminal wraps lines; it must not cost a figure its digits.
+    # The width is huge because rich would cut figures short to fit a narrow terminal.
     Console(highlight=False, width=10_000).print(table)
 
 

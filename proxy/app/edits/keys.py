@@ -37,7 +37,7 @@ def show_key(name: str, key: Key) -> dict[str, Any]:
 
 
 def stated_settings(key: Key, apart_from: Collection[str]) -> list[str]:
-    """Those that differ from the default, as the file would have them."""
+    """The key's settings that differ from the default, written as in the file."""
     usual, values = Key(), {name: getattr(key, name) for name in _SETTINGS if name not in apart_from}
     return [f"{name}={json.dumps(value)}" for name, value in values.items() if value != getattr(usual, name)]
 
@@ -59,7 +59,7 @@ def add_key(document: tomlkit.TOMLDocument, config: Config, name: str, secret: s
 def change_key(
     document: tomlkit.TOMLDocument, config: Config, name: str, changes: Mapping[str, Any], *, replacing: bool
 ) -> str:
-    """`PUT` if `replacing`, else `PATCH`. Both keep the secret."""
+    """Change a key's settings as `PUT` does if `replacing`, else as `PATCH` does. The secret stays."""
     old = find_key(config, name)
     values = dict.fromkeys(_SETTINGS if replacing else ()) | dict(changes)
     return write_table(document, "keys", name, values, lambda setting: getattr(old, setting) == values[setting])

@@ -67,7 +67,7 @@ def write_table(
     if isinstance(tables, InlineTable):
         tables[name] = _item({key: value for key, value in values.items() if value is not None})
         return document.as_string()
-    # Added as text at the end: tomlkit would put the table right after a dotted key, where it swallows later keys.
+    # The table is appended as text. tomlkit would put it right after a dotted key, where it swallows later keys.
     return f"{document.as_string().rstrip()}\n\n{stanza(group, name, values)}".lstrip()
 
 

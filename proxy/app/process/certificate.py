@@ -7,7 +7,7 @@ from proxy.config.schema import Server
 
 
 def load_certificate(settings: Server) -> ssl.SSLContext | None:
-    """This blocks."""
+    """Read the certificate and its key, if the config names them. This blocks."""
     if settings.tls_cert is None or settings.tls_key is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

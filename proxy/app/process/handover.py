@@ -75,7 +75,7 @@ class Lender:
         threading.Thread(target=self._run, name="seamline-handover", daemon=True).start()
 
     def ready(self) -> None:
-        """For a worker to call once it is serving."""
+        """Start to lend. A worker calls this once it is serving."""
         os.write(self._ready_end, b".")
 
     def _run(self) -> None:

@@ -142,7 +142,7 @@ def _share(sockets: list[socket.socket], worker: int, workers: int) -> list[sock
 
 
 async def _work(worker: Worker, lender: Lender, companion: Companion | None, spare: Listeners | None = None) -> None:
-    """`spare` is given to a worker that is the main process too: its copies of the sockets, kept to be lent."""
+    """Run a worker under its signals. One that is also the main process gets `spare`, the sockets kept for lending."""
     loop = asyncio.get_running_loop()
 
     def retire() -> None:

@@ -43,12 +43,12 @@ class Reloader:
         return self._history.is_undecided(self._runtime.table.config)
 
     async def catch_up(self) -> None:
-        """A restarted worker has the config from start-up. It needs the others', even if the file is now broken."""
+        """Take the other workers' config, even if the file is now broken. A restarted worker has that of start-up."""
         self._adopt_shared()
         await self._reload()
 
     async def watch_ledger(self) -> None:
-        """Keeps asking while there are no keys: the ledger may be down, or a replaced instance may still write."""
+        """Ask the ledger about keys again and again: it may be down, or a replaced instance may still write to it."""
         pause = TICK_SECONDS
         while not self._history.had_keys:
             await asyncio.sleep(pause)
@@ -57,7 +57,7 @@ class Reloader:
         self._guard(self._runtime.table.config)
 
     async def watch(self) -> None:
-        """Waits for the files to look the same twice, since an editor may be half-way through saving one."""
+        """Reload changed files once they look the same twice, since an editor may be half-way through a save."""
         previous: object = None
         while self._source.path is not None or self.tls is not None:
             await asyncio.sleep(TICK_SECONDS)
@@ -72,7 +72,7 @@ class Reloader:
         await self._reload(only_if_behind=True)
 
     async def reload_now(self) -> None:
-        """Someone has asked, so a problem that was reported before is reported again."""
+        """Reload on request, and report a problem even if it was reported before."""
         self._problem = None
         await self._reload()
 
@@ -93,7 +93,7 @@ class Reloader:
             try:
                 config = await asyncio.to_thread(self._load, may_be_shared=only_if_behind)
                 self._use(config)
-                # Apart from the rest, so that half of a renewed certificate does not hold up a revoked key.
+                # The certificate comes second, so that a half-renewed one does not delay the revoking of a key.
                 if self.tls is not None:
                     self.tls = await asyncio.to_thread(load_certificate, config.server) or self.tls
                 self._problem = None

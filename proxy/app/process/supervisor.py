@@ -23,7 +23,7 @@ class Supervisor:
         self, jobs: Sequence[Callable[[], None]], on_exit: Callable[[int], None], on_retire: Callable[[], None]
     ) -> None:
         """Run each job in its own process until told to stop. Signals must be blocked, and stay so for each job."""
-        # A handler, because some systems discard an ignored signal instead of leaving it for `sigwait`.
+        # SIGCHLD needs a handler, because some systems discard an ignored signal before `sigwait` sees it.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         children = {_fork(job, self._log): (slot, time.monotonic()) for slot, job in enumerate(jobs)}
         while children:
@@ -55,7 +55,7 @@ def block() -> None:
 
 
 def unblock() -> None:
-    """For a job to call once its handlers are in place, so that no signal finds it without them."""
+    """Let the signals in. A job calls this once its handlers are in place."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
 

@@ -39,7 +39,7 @@ def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
 
 
 def raise_descriptor_limit() -> None:
-    """Each open stream takes two descriptors, and the usual soft limit is 1,024."""
+    """Raise the limit on open files: each stream takes two, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 65536, 10240):  # macOS reports no hard limit, and then refuses a high one
         with contextlib.suppress(ValueError, OSError):

@@ -53,7 +53,7 @@ class Store:
 
     @contextmanager
     def reading(self) -> Iterator[Database]:
-        """Creates nothing, and writes only to migrate."""
+        """Open the ledger for a report. This creates nothing, and writes only to migrate."""
         with closing(self._connect(creates=False)) as db:
             if not (version := version_of(db)):
                 raise RefusedError(f"{db.name}: holds no ledger yet.")
@@ -67,7 +67,7 @@ class Store:
             return bool(version_of(db) and db.query("SELECT 1 FROM days WHERE key <> '' LIMIT 1"))
 
     def check(self) -> str | None:
-        """For the start. Raises if the store is wrong; returns a warning if it may only be out of reach for now."""
+        """Try the store at start-up. Raise if it is wrong, and return a warning if it may only be out of reach."""
         try:
             with closing(self._connect(creates=True)) as db:
                 version_of(db)

@@ -20,7 +20,7 @@ class World:
     client: aiohttp.ClientSession
     clock: Clock
     provider: Provider  # the default one, and the first target of every combo that can reach it
-    secret: str  # each key is this and its name
+    secret: str  # each client key is this secret followed by the key's name
     dice: random.Random
 
 
@@ -63,7 +63,7 @@ class Agent:
             await self.turn()
 
     async def turn(self, steps: str = "", *, is_marked: bool = True, **settings: Any) -> int:
-        """Gives the status. `steps` direct the simulator, and `settings` hold for this turn alone."""
+        """Send a turn and return its status. `steps` direct the simulator, and `settings` hold for this turn alone."""
         dice = self.world.dice
         self.world.clock.now += dice.uniform(10, 50)
         words = f"{filler(dice.choice((300, 600, 1200, 3500)))} [sim: words={dice.randint(100, 900)} {steps}]"
@@ -77,6 +77,6 @@ class Agent:
         return response.status
 
     def replay(self, *messages: list[Json]) -> None:
-        """Adds to the history: a prompt, and then these, by turns from the assistant and the user."""
+        """Add a prompt to the history, and then these contents, from the assistant and the user in turn."""
         for number, content in enumerate([[text("Go on.")], *messages]):
             self.messages.append({"role": "assistant" if number % 2 else "user", "content": content})

@@ -113,7 +113,7 @@ REPAIRS: list[Mishap] = [
 
 
 def _refused(message: str, edit: Callable[[Agent], object]) -> Mishap:
-    """For what only some hosts refuse, and the simulator accepts."""
+    """Script a refusal of something that only some hosts refuse, and that the simulator accepts."""
 
     async def mishap(agent: Agent) -> None:
         edit(agent)

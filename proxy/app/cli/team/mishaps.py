@@ -60,7 +60,7 @@ OUTAGES: list[Mishap] = [
     meets(provider.sends_nothing, stream=True),
     lambda agent: agent.turn(model="via-retired"),
 ]
-"""They fail over, given a combo."""
+"""These faults make a combo fail over."""
 
 LONG_RATE_LIMIT = meets(refuses(429, "rate_limit_error", "This request would exceed your rate limit.", 1800))
 TOO_LONG = meets(refuses(400, "invalid_request_error", "prompt is too long: 204716 tokens > 200000 maximum"))
@@ -89,4 +89,4 @@ ERRORS: list[Mishap] = [
     meets(provider.falls_silent),
     _leaves,
 ]
-"""They reach the client, given one target."""
+"""These faults reach the client when there is only one target."""

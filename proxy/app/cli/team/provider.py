@@ -16,7 +16,7 @@ Fault = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @dataclass
 class Clock:
-    """Read by the proxy and by the providers' caches, so that weeks can pass in seconds."""
+    """The time as the proxy and the providers' caches see it, so that weeks can pass in seconds."""
 
     now: float
     is_live: bool = False  # once the team has caught up with the present
@@ -60,5 +60,5 @@ async def sends_nothing(request: web.Request) -> web.StreamResponse:
 
 
 async def falls_silent(request: web.Request) -> web.StreamResponse:
-    """Until the proxy gives up, which cancels it."""
+    """Say nothing until the proxy gives up, which cancels this handler."""
     return await asyncio.Future[web.StreamResponse]()

@@ -22,11 +22,11 @@ from proxy.app.process.launch import serving
 from proxy.app.process.system import listen
 from proxy.config.load import Source
 
-_TOKEN_PREFIX = "simulated-"  # by which the console knows to say so
+_TOKEN_PREFIX = "simulated-"  # the console sees this, and says that its figures are simulated
 
 
 async def run_team(port: int) -> None:
-    """Until a signal comes, which may be while the traffic is still playing."""
+    """Run the demo until a signal comes, which may be while the traffic is still playing."""
     showing = asyncio.create_task(_show(port))
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         asyncio.get_running_loop().add_signal_handler(number, showing.cancel)
@@ -42,7 +42,7 @@ async def _show(port: int) -> None:
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="seamline-demo-"))
         deaf = stack.enter_context(socket.socket())
-        deaf.bind(("127.0.0.1", 0))  # and never listens
+        deaf.bind(("127.0.0.1", 0))  # it never listens, so connections to it are refused
         variables = {
             "ADMIN_TOKEN": token,
             "SECRET": secret,

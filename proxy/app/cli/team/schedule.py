@@ -79,7 +79,7 @@ async def _death_at_three(world: World, now: float) -> None:
 
 async def _limits(world: World, now: float) -> None:
     """One key that comes close to its budget, and five that go on until they are refused."""
-    world.dice.seed(2)  # so that the first spends the same on any day
+    world.dice.seed(2)  # the first key must spend the same on any day
     world.clock.now = now - 30 * _MINUTE
     await _session(world, "reviews", SONNET, turns=12)
     for key, model in (("contractor", SONNET), ("ci", OPUS), ("triage", HAIKU), ("eli", OPUS), ("nightly", OPUS)):
