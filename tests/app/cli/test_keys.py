@@ -12,10 +12,12 @@ from contextlib import closing
 import pytest
 
 from proxy.config.load import Source
-from proxy.money.ledger.rows import Charge, Row
+from proxy.money.bills import Bill
+from proxy.money.ledger.rows import Row
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import write_rows
 from proxy.money.units import micros, nanos
+from proxy.money.usage import Pass
 from tests.support.proxies import SEAMLINE, clean_environment
 
 CONFIG = """# Kept by hand.
@@ -123,8 +125,8 @@ def test_keys_are_listed_with_this_periods_spend(config):
     assert json.loads(seamline("keys", "--config", config, "--json").stdout)["keys"][1]["spentUsd"] is None
 
     def row(days_ago, usd, **more):
-        charges = [Charge("home", "m", "executor", cost=nanos(usd), **more)]
-        return Row(micros(time.time() - days_ago * 86400), "id", "ana", charges=charges)
+        bill = Bill([Pass("home", "m", cost=nanos(usd), **more)])
+        return Row(micros(time.time() - days_ago * 86400), "id", "ana", bill=bill)
 
     with closing(Store(str(config.with_name("spend.db"))).open()) as db, db.transaction():
         write_rows(db, [row(0, 12.5), row(32, 100), row(0, 7, is_own=True)])
