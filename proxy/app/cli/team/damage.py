@@ -123,6 +123,10 @@ def _refused(message: str, edit: Callable[[Agent], object]) -> Mishap:
 
 
 _SEALED = _server_result("sealed", type="advisor_redacted_result", encrypted_content="Sim1ForAnotherAccount")
+_BROKEN_PDF = {
+    "type": "document",
+    "source": {"type": "base64", "media_type": "application/pdf", "data": "bm90IGEgUERG"},
+}
 _TWICE = [[_call("twice")], [_result("twice")]] * 2
 FORGED_THINKING = _replays([_thought("not a signature"), _OK])
 HEALS: list[Mishap] = [
@@ -134,6 +138,7 @@ HEALS: list[Mishap] = [
     _refused("tools: this tool type is not enabled", _declares(*(tool(f"mcp__wiki__page_{n}") for n in range(12)))),
     _refused("The final block in an assistant message cannot be `thinking`", _adds([_OK, _thought("c2lnbmVk")])),
     _refused("Could not process image", _adds([_OK], [_image("image/gif")], [_OK])),
+    _refused("The PDF specified was not valid.", _adds([_OK], [_BROKEN_PDF], [_OK])),
     _refused("Invalid document index in document citation", _adds([_OK], [_DOCUMENT], [_citing(0)])),
     _refused(
         "cache_control may not be specified within `tool_result.content`",
