@@ -45,7 +45,7 @@ class Draft:
 
     @property
     def keeps_fallen_calls(self) -> bool:
-        """With resumption, calls made before a `fallback` block go back as they are, and get no result."""
+        """Whether calls made before a `fallback` block go back as they are, with no result, as resumption requires."""
         has_resumption = self.envelope.has_resumption or any(beta.startswith("resumption-") for beta in self.betas)
         return has_resumption and not self.is_translated
 
@@ -113,7 +113,7 @@ class Draft:
         return list(zip(self.tools, items(self.member("tools")), strict=True)) if self.tools else []
 
     def set_tools(self, raws: Sequence[bytes]) -> None:
-        """With no tools left, `tool_choice` goes too: the API refuses it alone."""
+        """Replace `tools`. With none left, `tool_choice` goes too, since the API refuses it alone."""
         self.set_member("tools", edit_array(self.member("tools") if self.tools else b"[]", raws))
         if not raws and self.member("tool_choice"):
             self.set_member("tool_choice", None)

@@ -19,7 +19,7 @@ Doomed = dict[Place, set[bytes]]  # the citations to drop from each text
 
 
 def drop_dangling_citations(draft: Draft) -> int:
-    """Those whose source is surely absent. Which search result one means is sealed, so that waits for a refusal."""
+    """Drop citations whose source is surely absent. A search result's index is sealed, so that waits for a refusal."""
     searches = documents = results = 0
     present: dict[Place, Sources] = {}
     for place, block in draft.find(m.CITES | m.SOURCE):

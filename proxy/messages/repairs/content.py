@@ -16,7 +16,7 @@ def remove_thinking(draft: Draft, traits: int) -> int:
 
 
 def remove_trailing_thinking(draft: Draft) -> int:
-    """The thinking that a request ends on. Text behind it would be a prefill, which newer models refuse."""
+    """Remove the thinking that a request ends on. Text behind it would be a prefill, which newer models refuse."""
     places: list[Place] = []
     for index in () if draft.resumes else range(len(draft.messages) - 1, -1, -1):
         message = draft.messages[index]

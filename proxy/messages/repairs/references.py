@@ -58,7 +58,7 @@ def remove_dead_references(draft: Draft) -> int:
 
 
 def remove_references_to_search(draft: Draft) -> int:
-    """A search can find the search tool itself. Most hosts take that back, so this waits for a refusal."""
+    """Remove references to the search tool itself. Most hosts take them, so this waits for a refusal."""
     edits = {}
     places = [place for place, block in draft.find(m.SEARCH) if any(map(_is_search_tool, block.references))]
     for place, result in draft.open_places(places).items():

@@ -19,13 +19,13 @@ Edits = Mapping[Place, Sequence[Block]]
 
 
 class _MarkerMover:
-    """A search for a carrier stops where the last one began: the carrier behind that point has its marker."""
+    """Moves markers to earlier blocks. Each search stops where the last began, since a marker is already there."""
 
     def __init__(self, draft: Draft, earlier: list[Message]) -> None:
         self._draft, self._earlier, self._searched = draft, earlier, 0
 
     def move_back(self, removed: Block, blocks: list[Block], searched: int) -> None:
-        """`blocks` precede it in its own message, and the first `searched` of them need no second look."""
+        """Move a marker back. `blocks` precede it in its message, and the first `searched` need no second look."""
         if (number := _last_carrier(blocks, searched)) is not None:
             if not blocks[number].ttl:
                 blocks[number] = edit_block(blocks[number], cache_control=marker_of(removed.raw))
@@ -171,6 +171,6 @@ def remove_tools(draft: Draft, traits: int) -> int:
 
 
 def keep_one_tool_loaded(draft: Draft) -> None:
-    """The API needs one, and a removal may have taken the only one."""
+    """Load a deferred tool if a removal took the only loaded one, since the API needs at least one."""
     if draft.tools and all(tool.traits & m.DEFERRED for tool in draft.tools):
         draft.set_tools([edit_object(raw, defer_loading=None) for _, raw in draft.open_tools()])

@@ -71,7 +71,7 @@ def restore_advisor_calls(draft: Draft) -> int:
 
 
 def restore_search_calls(draft: Draft) -> int:
-    """Without its result, the tools that a search found would be unloaded again on every turn."""
+    """Put back a search's lost call. Removing its result would unload the tools that it found, on every turn."""
     tool = next((tool for tool in draft.declared_tools() if tool.traits & m.SEARCH), None)
     if tool is None:
         return 0
@@ -88,14 +88,14 @@ def restore_search_calls(draft: Draft) -> int:
 
 
 def _search_call(tool: Tool, result: Block) -> Block:
-    """What was asked is lost, so the call asks for what was found."""
+    """Make a call for a search result. The real query is lost, so this one asks for what was found."""
     key, joint = ("query", " ") if "bm25" in tool.name else ("pattern", "|")
     asked = joint.join(result.references)[:_LONGEST_PATTERN] or "tools"
     return new_block({"type": "server_tool_use", "id": result.id, "name": tool.name, "input": {key: asked}})
 
 
 def _advice_as_text(result: Block) -> list[Block]:
-    """Only an assistant message can hold a pair."""
+    """Turn advice into text, for a result outside an assistant message, where no pair can stand."""
     if result.name != "advisor_result":
         return []
     advice = msgspec.json.decode(field(field(result.raw, "content"), "text"))

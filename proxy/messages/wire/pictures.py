@@ -8,7 +8,7 @@ _MOST_JPEG_SEGMENTS = 1000
 
 
 def longest_side(image: bytes) -> int | None:
-    """`None` if it cannot be told."""
+    """An image's longest side in pixels, or `None` if it cannot be told."""
     try:
         if image.startswith(b"\x89PNG"):
             return int(max(struct.unpack_from(">II", image, 16)))

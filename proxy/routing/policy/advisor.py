@@ -39,7 +39,7 @@ class Ruling(Struct):
 def apply_advisor_policy(
     draft: Draft, table: RoutingTable, scope: Scope, provider: Provider, lane: Lane, *, refused: bool
 ) -> Ruling:
-    """`refused`: this upstream has already turned the declaration down."""
+    """Decide on the Advisor, and edit the draft to match. `refused` says that this upstream has turned it down."""
     takes_advisor = provider.capabilities.advisor and not refused
     settings = table.config.advisor
     is_offered = settings.undeclared and _invites_offer(draft) and _is_shadowed(draft, table, scope, provider)
@@ -76,7 +76,7 @@ def _has_own_function(draft: Draft) -> bool:
 
 
 def _invites_offer(draft: Draft) -> bool:
-    """An agent's own turn, with no Advisor declared. Titles, hooks and extractions need no advice."""
+    """Whether this is an agent's own turn with no Advisor declared. Titles, hooks and extractions need no advice."""
     if draft.envelope.is_side_call or any(tool.traits & m.ADVISOR for tool in draft.declared_tools()):
         return False
     return any(tool.type.startswith(_CLIENT_TOOL_TYPES) for tool in draft.tools)
@@ -156,7 +156,7 @@ def _strip_prefixes(draft: Draft, table: RoutingTable) -> None:
 
 
 def _keep_documented(draft: Draft) -> bool:
-    """A pair may have come from another provider, whose additions this one could refuse."""
+    """Trim pairs to their documented form, since this provider could refuse what another one added."""
     removed = draft.traits & m.UNKNOWN_VARIANT and remove_pairs(draft, lambda pair: pair.traits & m.UNKNOWN_VARIANT)
     places = [place for place, block in draft.find(m.PADDED) if not block.traits & m.MALFORMED]
     edits = {place: [_trimmed(block)] for place, block in draft.open_places(places).items()}

@@ -20,7 +20,7 @@ _ERROR_CODES = {404: "model_not_found", 429: "too_many_requests", 504: "executio
 
 
 def consultation_body(request: dict[str, Any], so_far: list[Any], model: str, allowance: Allowance) -> bytes:
-    """The transcript goes as text: any format can carry that, and no signature or pairing rule applies to it."""
+    """Write the question. The transcript goes as text, which any format carries and no pairing rule applies to."""
     tools = ", ".join(str(tool["name"]) for tool in request.get("tools") or () if "name" in tool)
     sections = [f"<executor_instructions>\n{system_text(request)}\n</executor_instructions>\n<tools>{tools}</tools>"]
     for message in (*request["messages"], {"role": "assistant", "content": so_far}):

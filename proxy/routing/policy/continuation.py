@@ -40,7 +40,7 @@ def _set_field(draft: Draft, key: str, default: bytes, **changes: bytes | None) 
 
 
 def _before_fallback(draft: Draft) -> list[Place]:
-    """What the model that gave the turn up had left unfinished. Its text and whole server pairs stay."""
+    """The blocks left unfinished by the model that gave the turn up. Its text and whole server pairs stay."""
     messages = draft.messages
     start = max((index + 1 for index, message in enumerate(messages) if message.role != "assistant"), default=0)
     end = max(place for place, _ in draft.find(m.FALLBACK))

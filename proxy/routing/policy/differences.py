@@ -18,7 +18,7 @@ _HIDDEN_FIELDS = ("encrypted_content", "signature", "data", "input_schema", "des
 
 
 def differences(original: Draft, before: Draft, after: Draft) -> list[Difference]:
-    """Paths count as in the client's request, whatever earlier mends have moved."""
+    """What one mend changed. Its paths count as in the client's request, whatever earlier mends have moved."""
     found = []
     if before.betas != after.betas:
         found.append(("anthropic-beta", [",".join(before.betas).encode()], [",".join(after.betas).encode()]))

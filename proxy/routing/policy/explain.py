@@ -48,7 +48,7 @@ class Explanation:
 
     @property
     def body(self) -> bytes:
-        """As it would be sent."""
+        """The request as it would be sent."""
         return b"".join(self.planned[1].request.body)
 
     @property
@@ -61,7 +61,7 @@ class Explanation:
 
 
 def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = None, *, judge: Judge) -> Explanation:
-    """With no `betas`, the client is taken to have sent those that it needs: a saved body does not show them."""
+    """Plan a saved request. It shows no betas, so with none given the client is taken to have sent all it needs."""
     try:
         body = decode_file(data).encode()
         outline, replaced = read_request(body)

@@ -74,7 +74,7 @@ def unfold_consultations(draft: Draft) -> None:
 
 
 def _unfold(draft: Draft, message: Message, results: list[Block]) -> list[Message]:
-    """Results that belong with the next user turn are left in `results`."""
+    """Unfold one message's consultations. Results that belong with the next user turn are left in `results`."""
     messages: list[Message] = []
     leg: list[Block] = []
     for block in draft.open(message):

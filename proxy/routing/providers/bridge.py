@@ -111,7 +111,10 @@ def _remove(draft: Draft, name: str, refused: Iterable[str]) -> bool:
 def apply_lessons(draft: Draft, lessons: Lessons) -> Iterator[str]:
     if BETA in lessons and leave_out(draft, lessons[BETA]):
         yield f"healed-{BETA}"
-    if FIELD in lessons and leave_out(draft, (), lessons[FIELD]):
+    fields = lessons.get(FIELD, frozenset())
+    if "output_config" in fields and _has_output_format(draft):  # it was learned from a request that could do without
+        fields -= {"output_config"}
+    if fields and leave_out(draft, (), fields):
         yield f"healed-{FIELD}"
 
 

@@ -17,7 +17,7 @@ class Capabilities(Struct, frozen=True):
     is_strict: bool = False  # it checks ids and signatures as Anthropic does; a gateway issues its own
 
     def can_run(self, tool: Tool) -> bool:
-        """For a typed tool that the request cannot do without."""
+        """Whether the destination runs this typed tool, which the request cannot do without."""
         if tool.type.startswith("web_search"):
             return self.web_search
         return self.web_fetch if tool.type.startswith("web_fetch") else self.runs_claude

@@ -70,7 +70,7 @@ class CloudDecoder(Decoder):
 
 
 class CountDecoder(CloudDecoder):
-    """Not every model can be counted, and a client does better with an estimate than with an error."""
+    """Reads a token count. Where a model cannot be counted, the client gets an estimate in place of the error."""
 
     def __init__(self, cloud: "Cloud", draft: Draft) -> None:
         super().__init__(cloud)

@@ -39,7 +39,7 @@ class Preamble(Struct):
 
 
 def system_text(request: Json) -> str:
-    """Without Claude Code's attribution line, which differs between conversations and would defeat a prefix cache."""
+    """The system prompt without Claude Code's attribution line, which varies and would defeat a prefix cache."""
     system = request.get("system") or ""
     texts = [system] if isinstance(system, str) else [block.get("text", "") for block in system]
     texts = [text.partition("\n")[2] if text.startswith(_ATTRIBUTION) else text for text in texts]

@@ -35,7 +35,7 @@ def _is_closed(schema: Any) -> bool:
 
 
 def _plain(schema: Any, unfit: list[Json]) -> Any:
-    """Without Unicode classes, and with `items` on every array. `unfit` gathers what strict mode would refuse."""
+    """The schema with no Unicode classes, and `items` on every array. `unfit` gathers what strict mode refuses."""
     if isinstance(schema, list):
         return [_plain(item, unfit) for item in schema]
     if not isinstance(schema, dict):

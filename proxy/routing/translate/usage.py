@@ -6,7 +6,7 @@ _HIGHEST_COST = 1e9  # this also keeps out infinity and NaN
 
 
 def translate_usage(usage: Json, *, writes_for_an_hour: bool = False) -> Json:
-    """It takes either format's. Their prompt count includes cached tokens; Anthropic's input count does not."""
+    """Translate either format's usage. Its prompt count includes cached tokens; Anthropic's input count does not."""
     details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     prompt = _count(usage.get("prompt_tokens"), usage.get("input_tokens"))
     output = _count(usage.get("completion_tokens"), usage.get("output_tokens"))

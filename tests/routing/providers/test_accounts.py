@@ -12,7 +12,8 @@ HOME = '[providers.home]\nbase_url = "${UP}"\nfirst_party = true\napi_key = "hom
 @pytest.mark.parametrize("cloud", ["aws", "google"])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_turn_costs_what_it_does_at_anthropic(serve, simulator, cloud, stream):
-    proxy = await serve(simulator, config=HOME + BOTH)
+    anywhere = BOTH.replace('"us-east-1"', '"us-east-1"\ngeography = "global"').replace("us-east5", "global")
+    proxy = await serve(simulator, config=HOME + anywhere)
     for provider in "home", cloud:
         await proxy.post(ask(model=f"{provider}/claude-haiku-4-5-20251001", stream=stream))
     there, home = await proxy.logged(2)

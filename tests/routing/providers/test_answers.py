@@ -165,10 +165,10 @@ async def test_an_overflow_in_the_first_frame_gets_its_status(proxy, upstream):
     assert got.status == 400 and got.error.startswith("prompt is too long")
 
 
-async def test_with_one_target_only_a_400_is_held_back(proxy, upstream):
+async def test_a_throttle_in_the_first_frame_gets_its_status(proxy, upstream):
     upstream.will(binary([exception_frame("throttlingException", "Slow down.")]))
     got = await proxy.post(ask(model=AWS, stream=True))
-    assert got.status == 200 and parse(got.body)[0]["error"]["type"] == "rate_limit_error"
+    assert got.status == 429 and got.json["error"]["type"] == "rate_limit_error"
 
 
 async def test_the_head_does_not_wait_long_for_the_first_frame(proxy, upstream):

@@ -41,3 +41,11 @@ async def test_a_request_for_an_output_format_gets_the_workspaces_refusal(serve,
 async def test_anthropics_own_refusal_of_a_field_is_the_clients_to_mend(proxy, upstream):
     upstream.will(refuses(400, "temperatur: Extra inputs are not permitted"))
     assert (await proxy.post(ask(temperatur=1))).status == 400 and len(upstream.seen) == 1
+
+
+async def test_an_earlier_heal_does_not_take_a_later_requests_output_format(serve, upstream):
+    proxy, wanted = await serve(upstream, config=GATEWAY), {"format": {"type": "json_schema", "schema": {}}}
+    upstream.will(refuses(400, "output_config: Extra inputs are not permitted"))
+    await proxy.post(ask(output_config={"effort": "low"}))
+    await proxy.post(ask(output_config=wanted))
+    assert [seen.json.get("output_config") for seen in upstream.seen[1:]] == [None, wanted]

@@ -213,4 +213,4 @@ async def test_the_simulators_closed_accounts(serve, simulator, config, status, 
 
 async def test_the_simulator_can_throttle_in_bedrocks_first_frame(serve, simulator):
     got = await (await serve(simulator, config=BEDROCK + KEY)).post(ask(human("[sim: throttle]"), stream=True))
-    assert b"rate_limit_error" in got.body and b"message_start" not in got.body
+    assert (got.status, got.json["error"]["type"]) == (429, "rate_limit_error")
