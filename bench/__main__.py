@@ -154,6 +154,7 @@ def _saved(path: Path) -> Results:
 def faults(
     agents: Annotated[int, _option("Concurrent agents.", min=1)] = 1000,
     seconds: Annotated[float, _option("How long the faults go on.", min=1)] = 600,
+    refusal_seconds: Annotated[float, _option("How long refusing an abusive request may take.", min=0)] = 5,
 ) -> None:
     """Run agents through upstream and client faults under a 1 GB cap. Exits 1 if a check fails."""
     last = 0.0
@@ -164,7 +165,7 @@ def faults(
             last = time.monotonic()
             _progress(text)
 
-    outcomes, checks = uvloop.run(run_faults(agents, seconds, every_ten_seconds))
+    outcomes, checks = uvloop.run(run_faults(agents, seconds, refusal_seconds, every_ten_seconds))
     seen, verdicts = Table("Client: what it got", "Turns"), Table("Check", "Found", "")
     for outcome, count in sorted(outcomes.items()):
         seen.add_row(outcome, f"{count:,}")

@@ -25,7 +25,6 @@ from proxy.net.pool import IDLE_SECONDS
 _MEMORY_CAP = 1024**3
 _TIMEOUT_SECONDS = 4
 _SETTLE_SECONDS = int(IDLE_SECONDS) + 15
-_QUICK_SECONDS = 5.0
 _LEDGER = "faults.db"
 _SUBJECT = replace(
     COMBO,
@@ -128,7 +127,9 @@ def ledger_check(reported: Mapping[str, Tokens], stored: Iterable[Sequence[Any]]
     return "The ledger has the upstream's tokens for every whole answer", found, bool(reported) and not wrong
 
 
-async def run_faults(agents: int, seconds: float, progress: Callable[[str], None]) -> tuple[Counter[str], list[Check]]:
+async def run_faults(
+    agents: int, seconds: float, refusal_seconds: float, progress: Callable[[str], None]
+) -> tuple[Counter[str], list[Check]]:
     """What the clients got, and each check with its figure and verdict."""
     async with Lab.open() as lab, lab.run(_SUBJECT) as proxy:
         assert proxy.process is not None
@@ -164,7 +165,7 @@ async def run_faults(agents: int, seconds: float, progress: Callable[[str], None
         ledger_check(storm.reported, stored),
         ("No internal fault", f"{after['faults_total']:g}", not after["faults_total"]),
         *(
-            (f"{name} is refused quickly", f"at most {max(t):.2f} s", max(t) < _QUICK_SECONDS)
+            (f"{name} is refused quickly", f"at most {max(t):.2f} s", max(t) < refusal_seconds)
             for name, t in storm.refusals.items()
         ),
         *(
