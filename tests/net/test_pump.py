@@ -182,7 +182,8 @@ async def test_deltas_without_end_still_meet_the_limit_on_what_is_kept(relay, li
         if not source.is_closing():
             source.write(chunk(delta("x" * 2000)))
             await asyncio.sleep(0.001)
-    assert b"event: error" in await reading
+    got = await reading
+    assert b"event: error" in got and len(got) < 300_000
 
 
 async def test_short_sends_keep_their_order_and_pause_the_upstream(relay, line):
