@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from proxy.messages.stream.usage import DELTA_FRAMING, Spend
+from proxy.messages.stream.usage import DELTA_FRAMING, LegUsage
 from proxy.net import compiled
 from proxy.net.upstream import Bypass, Connection
 from proxy.routing.providers.base import Decoder
@@ -19,21 +19,26 @@ _CHUNK_SIZES = {b"%x" % size: size + 2 for size in range(4096)}
 class Shortcut(Bypass):
     """For an upstream that speaks the client's format. Sending a read on as it is saves 23% of a turn's CPU."""
 
-    __slots__ = ("_client", "_decoder", "_sent", "_spend", "_write")
+    __slots__ = ("_client", "_decoder", "_sent", "_usage", "_write")
     _FRAMING = DELTA_FRAMING + len(b"ff\r\n\r\n")
 
     def __init__(
-        self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
+        self,
+        source: Connection,
+        write: Callable[[bytes], object],
+        client: ClientStream,
+        decoder: Decoder,
+        usage: LegUsage,
     ) -> None:
         super().__init__(source)
-        self._write, self._client, self._decoder, self._spend = write, client, decoder, spend
+        self._write, self._client, self._decoder, self._usage = write, client, decoder, usage
         self._sent: list[bytes] = []
 
     @staticmethod
-    def offer(source: Connection, client: ClientStream, decoder: Decoder, spend: Spend) -> "Shortcut | None":
+    def offer(source: Connection, client: ClientStream, decoder: Decoder, usage: LegUsage) -> "Shortcut | None":
         kind = _Reframing if decoder.reframes else Shortcut if compiled.pump is None else _Pumped
         write = client.chunk_writer
-        return None if write is None else kind(source, write, client, decoder, spend)
+        return None if write is None else kind(source, write, client, decoder, usage)
 
     def data_received(self, data: bytes) -> None:
         size = len(data)
@@ -47,7 +52,7 @@ class Shortcut(Bypass):
     def settle(self) -> bool:
         """Count and keep what was sent since the last call, if anything. At each read, that cost 3% of a turn."""
         sent, characters = self._collect()
-        self._spend.output_characters += characters
+        self._usage.output_characters += characters
         if self._client.kept is not None:
             self._client.kept += sent
         return bool(sent)
@@ -65,9 +70,14 @@ class _Pumped(Shortcut):
     __slots__ = ("_deltas", "data_received")
 
     def __init__(
-        self, source: Connection, write: Callable[[bytes], object], client: ClientStream, decoder: Decoder, spend: Spend
+        self,
+        source: Connection,
+        write: Callable[[bytes], object],
+        client: ClientStream,
+        decoder: Decoder,
+        usage: LegUsage,
     ) -> None:
-        super().__init__(source, write, client, decoder, spend)
+        super().__init__(source, write, client, decoder, usage)
         assert compiled.pump is not None and client.reply is not None
         self._deltas = compiled.pump.Deltas(client.reply.connection.transport, source.data_received)
         self.data_received = self._deltas.data_received  # type: ignore[method-assign]
