@@ -16,13 +16,16 @@ _FILE_DATA = re.compile(rb'"data"\s*+:\s*+"(?:[A-Za-z0-9+/=]++|\\[/nr])++"')
 _SMALLEST_FILE = 1000
 
 
+Modifiers = tuple[str | None, str | None, str | None]  # a speed, a service tier and an inference geography
+
+
 class Demand(Struct, gc=False):
     """What a request asks of a model, as far as that bears on its cost."""
 
     prompt_tokens: int  # an estimate
     max_tokens: int | None = None
     is_marked: bool = False  # so its prompt may be written to the cache
-    modifiers: tuple[object, object, object] = (None, None, None)  # as a usage would report them
+    modifiers: Modifiers = (None, None, None)  # as a usage would report them
 
 
 def estimate_tokens(text_bytes: int, files: int = 0) -> int:
@@ -43,16 +46,16 @@ def demand_of(outline: Outline) -> Demand:
         for message in [message for message in messages if message.traits & _HOLDS_FILES]:
             count, size = message.files = message.files or _files_in(outline.body, message.start, message.end)
             files, text_bytes = files + count, text_bytes - size
-    is_marked = bool(envelope.ttl or (traits | envelope.traits) & m.MARKED)
+    is_marked = envelope.ttl != "" or (traits | envelope.traits) & m.MARKED != 0
     demand = Demand(estimate_tokens(text_bytes, files), envelope.max_tokens, is_marked)
     if "speed" in outline.members or "inference_geo" in outline.members:
         demand.modifiers = _text(outline, "speed"), None, _text(outline, "inference_geo")
     return demand
 
 
-def _text(outline: Outline, key: str) -> object:
+def _text(outline: Outline, key: str) -> str | None:
     member = outline.member(key)
-    return decode(member) if member.startswith(b'"') else None
+    return decode(member, type=str) if member.startswith(b'"') and len(member) < 100 else None
 
 
 def _files_in(body: bytes, start: int, end: int) -> tuple[int, int]:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from msgspec import Struct
+
 from proxy.config.schema import Key
 from proxy.messages.errors import Limited
 from proxy.money import refusals
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
 from proxy.money.ledger.reservations import LAPSE_SECONDS, BudgetScope, Claim, Holder, ReservationRequest
-from proxy.money.ledger.rows import clean
 from proxy.money.units import nanos, period_at
 
 _ROUND_SECONDS = 0.5
@@ -54,8 +55,7 @@ class Account:
         self.budget = _UNLIMITED if self.usd is None else nanos(self.usd)
 
 
-@dataclass(slots=True)
-class Reservation:
+class Reservation(Struct, gc=False):
     """What one request holds of each budget that covers it."""
 
     accounts: list[Account]
@@ -104,7 +104,7 @@ class Budgets:
                 account = self._current[name] = self._account(scope, settings, period.end.timestamp())
             accounts.append(account)
         if settings.session_budget_usd is not None and session:
-            accounts.append(self._account(BudgetScope(name, 0, clean(session)), settings, math.inf))
+            accounts.append(self._account(BudgetScope(name, 0, session), settings, math.inf))
         for account in accounts:
             account.requests += 1
         return Reservation(accounts)

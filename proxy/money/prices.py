@@ -13,11 +13,10 @@ from msgspec import Struct
 from proxy.config.clouds import BEDROCK, MANTLE, VERTEX, endpoint_of
 from proxy.config.schema import Config, Provider
 from proxy.config.urls import parse_url
-from proxy.messages.estimate import Demand
+from proxy.messages.estimate import Demand, Modifiers
 from proxy.money.units import LONGEST_MODEL, clean
-from proxy.money.usage import MOST_TOKENS, Pass, Usage
+from proxy.money.usage import Pass, Usage
 
-Modifiers = tuple[object, object, object]  # a speed, a service tier and an inference geography
 _OTHER_MODEL = "other"
 _LONGEST_ANSWER = 128_000  # tokens, for a request that sets no limit of its own
 _CLAUDE = re.compile(r"claude-(?:([a-z]+)-(\d+(?:-\d\d?)?)|(\d+(?:-\d\d?)?)-([a-z]+))(?=-|$)")
@@ -76,7 +75,7 @@ class Price(Struct, frozen=True, gc=False):
         """What to reserve for a request: all the output that it allows, and its input with no cache read."""
         prompt, max_tokens = demand.prompt_tokens, demand.max_tokens
         price = self.long if self.long and prompt > self.long_from else self
-        output = _LONGEST_ANSWER if max_tokens is None else min(max_tokens, MOST_TOKENS)
+        output = _LONGEST_ANSWER if max_tokens is None else max_tokens
         rate = max(price.cache_write_1h, price.cache_write, price.input) if demand.is_marked else price.input
         return (prompt * rate + output * price.output) // 1000 or int(not self.is_free)
 
@@ -103,12 +102,12 @@ class Prices:
 
     def of(self, provider: str, model: str, sent_model: str = "", modifiers: Modifiers = (None, None, None)) -> Price:
         """`sent_model` is the provider's id for the model, which tells whether a cloud keeps it to one region."""
-        return self._price(provider, model[:300], sent_model[:300], _hashable(modifiers))
+        return self._price(provider, model[:300], sent_model[:300], modifiers)
 
     def of_answer(self, provider: str, model: str, usage: Usage) -> tuple[str, Price]:
         """The name to book a pass under, and its price."""
-        names = model[:300], usage.asked_model[:300], usage.sent_model[:300]
-        return self._answer_price(provider, *names, _hashable(usage.modifiers), usage.is_reported)
+        asked, sent = usage.asked_model[:300], usage.sent_model[:300]
+        return self._answer_price(provider, model[:300], asked, sent, usage.modifiers, usage.is_reported)
 
     def known_name(self, model: str) -> str:
         """For a name that no upstream has confirmed. Totals are kept for ever, so no client may add names."""
@@ -200,13 +199,3 @@ def _family_and_version(name: str) -> tuple[str, tuple[int, ...]]:
     if (parts := _CLAUDE.match(name)) is None:
         return next((family for family in ("opus", "sonnet", "haiku") if name.startswith(f"claude-{family}")), ""), ()
     return parts[1] or parts[4], tuple(map(int, (parts[2] or parts[3]).split("-")))
-
-
-def _hashable(modifiers: Modifiers) -> Modifiers:
-    """The values come from outside, and may be anything."""
-    speed, tier, geography = modifiers
-    return (
-        speed[:20] if type(speed) is str else None,
-        tier[:20] if type(tier) is str else None,
-        geography[:20] if type(geography) is str else None,
-    )

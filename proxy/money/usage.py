@@ -1,12 +1,13 @@
 """The one reading of what an upstream said that a request used. Bills, the cache diagnosis and spans all start here."""
 
 from collections.abc import Sequence
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct, ValidationError, convert
 
-from proxy.messages.estimate import estimate_tokens
-from proxy.messages.stream.message import Json, as_list, as_object
-from proxy.messages.stream.usage import ADVISOR_ITERATION, COUNTS, LegUsage
+from proxy.messages.estimate import Modifiers, estimate_tokens
+from proxy.messages.stream.message import Json, as_object
+from proxy.messages.stream.usage import ADVISOR_ITERATION, LegUsage
 
 MOST_TOKENS = 10**9  # in one count; this keeps an upstream's nonsense within the ledger's integers
 # A refusal before any output is free, except in these categories.
@@ -26,9 +27,9 @@ class Pass(Struct, gc=False):
     cache_write_1h: int = 0  # of `cache_write`
     prompt: int = 0  # the size that chooses a price tier
     role: str = "executor"  # or advisor
+    is_own: bool = False  # it ran on the caller's own credential
     searches: int = 0
     is_billed: bool = True
-    is_own: bool = False  # it ran on the caller's own credential
     cost: int = 0
     unpriced: int = 0  # a guess, in place of `cost`, for a model with no price
 
@@ -55,7 +56,7 @@ class Usage(Struct, gc=False):
     is_reported: bool  # some usage came, so the upstream has confirmed the model's name
     is_answered: bool
     is_advisor: bool
-    modifiers: tuple[object, object, object]  # its speed, service tier and inference geography
+    modifiers: Modifiers  # its speed, service tier and inference geography
     stated_cost: float | None  # in dollars
     asked_model: str
     sent_model: str
@@ -64,23 +65,48 @@ class Usage(Struct, gc=False):
     thinking_tokens: int
 
 
+_Count = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
+_Word = Annotated[str, Meta(max_length=40)] | None
+
+
+class _Details(Struct, gc=False):
+    ephemeral_1h_input_tokens: _Count = 0
+    web_search_requests: _Count = 0
+    thinking_tokens: _Count = 0
+
+
+class _Said(Struct, gc=False):
+    """A `usage` object, or one of its iterations."""
+
+    input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    cache_creation: _Details | None = None
+    server_tool_use: _Details | None = None
+    output_tokens_details: _Details | None = None
+    speed: _Word = None
+    service_tier: _Word = None
+    inference_geo: _Word = None
+    iterations: list[Any] | None = None
+
+
 def read_usage(leg: LegUsage) -> Usage:
-    said = leg.usage | leg.billing if leg.billing else leg.usage
+    said = _validate(leg.usage | leg.billing if leg.billing else leg.usage)
     whole = _read_pass(leg, said, leg.model or leg.target_model)
     is_estimated = not (leg.is_final and leg.usage)
     if is_estimated:
         whole.input = whole.input if whole.prompt else leg.prompt_estimate
         whole.prompt = whole.prompt or whole.input
         whole.output = max(whole.output, estimate_tokens(leg.output_characters))
-    if "server_tool_use" in said:
-        whole.searches = _count(as_object(said["server_tool_use"]), "web_search_requests")
-    if "iterations" in said and (listed := as_list(said["iterations"])):
-        passes, first, last = _read_iterations(leg, said, whole, list(map(as_object, listed)))
+    if said.server_tool_use is not None:
+        whole.searches = said.server_tool_use.web_search_requests
+    if said.iterations:
+        passes, first, last = _read_iterations(leg, said, whole, list(map(as_object, said.iterations)))
     else:
         whole.is_billed = leg.has_output or _is_billed_without_output(leg.ending)
-        passes, first = [whole], _single_pass(leg, said, whole)
-        last = first = first if leg.usage else UNTOLD
-    details = said.get("output_tokens_details")
+        passes = [whole]
+        last = first = _single_pass(leg, said, whole) if leg.usage else UNTOLD
     return Usage(
         passes,
         first,
@@ -89,43 +115,46 @@ def read_usage(leg: LegUsage) -> Usage:
         bool(leg.usage),
         leg.has_output or leg.is_final,
         leg.is_advisor,
-        (said.get("speed"), said.get("service_tier"), said.get("inference_geo")),
+        (said.speed, said.service_tier, said.inference_geo),
         leg.billing.get("cost") if leg.billing else None,
         leg.target_model,
         leg.sent_model,
         leg.message_id,
         leg.ending.get("stop_reason"),
-        _count(as_object(details), "thinking_tokens") if details else 0,
+        said.output_tokens_details.thinking_tokens if said.output_tokens_details else 0,
     )
 
 
-def _count(usage: Json, name: str) -> int:
-    """An upstream's count, which may be missing or anything at all."""
-    value = usage.get(name)
-    return value if type(value) is int and 0 < value <= MOST_TOKENS else 0
+def _validate(usage: Json) -> _Said:
+    """An upstream may send anything at all. A field that makes no sense counts as missing."""
+    try:
+        return convert(usage, _Said)
+    except ValidationError:
+        if len(usage) == 1:
+            return _Said()
+    fields = [name for name in _Said.__struct_fields__ if name in usage]
+    return _Said(**{name: getattr(_validate({name: usage[name]}), name) for name in fields})
 
 
-def _hour_writes(usage: Json) -> int:
-    return _count(as_object(usage.get("cache_creation")), "ephemeral_1h_input_tokens")
+def _read_pass(leg: LegUsage, said: _Said, model: str) -> Pass:
+    uncached, read, written = said.input_tokens, said.cache_read_input_tokens, said.cache_creation_input_tokens
+    hour = min(written, said.cache_creation.ephemeral_1h_input_tokens) if said.cache_creation else 0
+    role, prompt = "advisor" if leg.is_advisor else "executor", uncached + read + written
+    return Pass(
+        leg.provider, model, uncached, said.output_tokens, read, written, hour, prompt, role, leg.on_own_credential
+    )
 
 
-def _read_pass(leg: LegUsage, part: Json, model: str) -> Pass:
-    uncached, output, read, written = [_count(part, name) if name in part else 0 for name in COUNTS]
-    hour = written and min(written, _hour_writes(part))
-    role = "advisor" if leg.is_advisor or part.get("type") == ADVISOR_ITERATION else "executor"
-    prompt = uncached + read + written
-    return Pass(leg.provider, model, uncached, output, read, written, hour, prompt, role, is_own=leg.on_own_credential)
-
-
-def _single_pass(leg: LegUsage, said: Json, whole: Pass) -> Pass:
+def _single_pass(leg: LegUsage, said: _Said, whole: Pass) -> Pass:
     """Without `iterations`, a server tool's loop reports its passes added up, and only `message_start` shows one.
 
     A sum is no prompt's size, so `whole.prompt` is corrected too.
     """
-    opening, has_looped = leg.opening, isinstance(said.get("server_tool_use"), dict)
-    if not has_looped and opening.get("input_tokens") == whole.input and not (whole.cache_read or whole.cache_write):
+    opening, has_looped = leg.opening, said.server_tool_use is not None
+    has_same_input = opening.get("input_tokens") == whole.input
+    if not has_looped and has_same_input and opening.get("cache_read_input_tokens", 0) == whole.cache_read:
         return whole
-    first = _read_pass(leg, opening, whole.model)
+    first = _read_pass(leg, _validate(opening), whole.model)
     # A gateway may open with a guess that has no cache counts, and close with the real ones.
     is_guess = not (has_looped or first.cache_read or first.cache_write) and (whole.cache_read or whole.cache_write)
     if 0 < first.prompt < whole.prompt and "cache_read_input_tokens" in opening and not is_guess:
@@ -133,17 +162,18 @@ def _single_pass(leg: LegUsage, said: Json, whole: Pass) -> Pass:
         return first
     if not has_looped or (first.prompt == whole.prompt and "server_tool_use" not in opening):
         return whole
-    if any(said["server_tool_use"].values()):
+    if any(as_object(leg.usage.get("server_tool_use")).values()):
         whole.prompt = 0
     return UNTOLD
 
 
-def _read_iterations(leg: LegUsage, said: Json, whole: Pass, parts: Sequence[Json]) -> tuple[list[Pass], Pass, Pass]:
+def _read_iterations(leg: LegUsage, said: _Said, whole: Pass, parts: Sequence[Json]) -> tuple[list[Pass], Pass, Pass]:
     """Each iteration, with what only the top level reports; and the executor's first and last."""
-    fallbacks, answering, hour_writes = list(leg.fallbacks), whole.model, _hour_writes(said)
+    fallbacks, answering = list(leg.fallbacks), whole.model
+    hour_writes = said.cache_creation.ephemeral_1h_input_tokens if said.cache_creation else 0
     passes, executors = [], []
     for number, part in enumerate(parts, 1):
-        one = _read_pass(leg, part, str(part.get("model") or answering))
+        one = _read_pass(leg, _validate(part), str(part.get("model") or answering))
         has_output = leg.has_output and (not leg.fallbacks or one.output > 0)
         if number == len(parts):
             one.is_billed, one.searches = has_output or _is_billed_without_output(leg.ending), whole.searches
@@ -154,7 +184,9 @@ def _read_iterations(leg: LegUsage, said: Json, whole: Pass, parts: Sequence[Jso
             one.is_billed = has_output or as_object(fallback.get("trigger")).get("category") in _BILLED_REFUSALS
         elif parts[number].get("type") == "fallback_message" and part.get("type") == "message":
             one.is_billed = one.output > 0  # it declined, and no block says why
-        if part.get("type") != ADVISOR_ITERATION:
+        if part.get("type") == ADVISOR_ITERATION:
+            one.role = "advisor"
+        else:
             if not part.get("cache_creation"):
                 one.cache_write_1h = min(hour_writes, one.cache_write)
             hour_writes = max(hour_writes - one.cache_write_1h, 0)

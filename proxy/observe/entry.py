@@ -60,13 +60,14 @@ def _tokens(one: Pass) -> Tokens:
 
 def entry_of(record: Record, capture: str) -> Entry:
     bill = record.bill
+    model = clean(record.model, LONGEST_MODEL)
     for attempt in record.attempts:
-        attempt.model = clean(attempt.model, LONGEST_MODEL)
+        attempt.model = model if attempt.model == record.model else clean(attempt.model, LONGEST_MODEL)
     return Entry(
         datetime.fromtimestamp(record.time, UTC),
         clean(record.path),
         record.key or None,
-        clean(record.model, LONGEST_MODEL) or None,
+        model or None,
         record.lane,
         record.provider or None,
         record.status,
@@ -79,11 +80,11 @@ def entry_of(record: Record, capture: str) -> Entry:
         list(map(_tokens, bill.passes)),
         record.error and clean(record.error, 1000),
         record.id,
-        clean(record.session),
-        record.agent and clean(record.agent),
+        record.session,
+        record.agent,
         record.team,
-        clean(record.address),
-        clean(record.user_agent),
+        record.address,
+        record.user_agent,
         dollars(bill.cost),
         bill.is_estimated,
         bool(bill.passes) and bill.passes[-1].is_own,

@@ -46,7 +46,7 @@ class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):
 
 
 class Record(Struct, gc=False):
-    """Text that came from a client is as it came: whoever stores it must cap it."""
+    """The path and the model are as the client sent them, so whoever stores them must `clean` them."""
 
     id: str
     path: str

@@ -45,5 +45,5 @@ class Context:
     def hold_answer(self, size: int) -> bool:
         """Count so many bytes of the answer as being in memory. False if there is no room for them."""
         room = self._answer_room = self._answer_room or Lease(self.services.in_flight, self.record.owner)
-        room.force(size)
+        room.resize(size, by_force=True)
         return not room.is_crowding

@@ -71,7 +71,7 @@ class Exchange(Context):
         try:
             await self._answer(serve, is_traffic)
             if self.connection.is_behind:
-                self.body_room.force(0)
+                self.body_room.resize(0)
                 self.hold_answer(self.client.unsent)
                 await self.connection.catch_up()
         except asyncio.CancelledError:
@@ -168,7 +168,7 @@ class Exchange(Context):
         self.connection.end()
         for lease in self.body_room, self._stream, self._answer_room:
             if lease is not None and lease.size:
-                lease.force(0)
+                lease.resize(0)
         if is_traffic:
             self.record.status = self.reply.status
             self.runtime.settle(self)

@@ -177,5 +177,5 @@ async def test_a_refusal_whose_body_is_cut_costs_no_tokens(proxy, upstream):
 
 def test_an_answer_that_overdraws_the_budget_leaves_the_spare_room():
     budget = Capacity(1000)
-    Lease(budget, 1).force(5000)
+    Lease(budget, 1).resize(5000, by_force=True)
     assert Lease(budget, 2).resize(200) and not Lease(budget, 1).resize(1)

@@ -1,5 +1,7 @@
 """Limits on the bytes and streams that a worker's requests hold together."""
 
+from msgspec import Struct
+
 _SPARE_SHARE = 4
 
 
@@ -25,33 +27,26 @@ class Capacity:
         return own < self.used and own + more <= self.limit + spare - used
 
 
-class Lease:
+class Lease(Struct, gc=False, eq=False):
     """One request's share of a capacity."""
 
-    __slots__ = ("_capacity", "_owner", "size")
-
-    def __init__(self, capacity: Capacity, owner: int) -> None:
-        self._capacity, self._owner, self.size = capacity, owner, 0
+    _capacity: Capacity
+    _owner: int
+    size: int = 0
 
     def fits(self, size: int) -> bool:
         return size <= self.size or self._capacity.has_room(self._owner, size - self.size)
 
-    def resize(self, size: int) -> bool:
-        """False, with nothing changed, if growing would overdraw the capacity."""
-        capacity, more = self._capacity, size - self.size
-        if capacity.used + more > capacity.limit and more > 0 and not capacity.has_room(self._owner, more):
+    def resize(self, size: int, *, by_force: bool = False) -> bool:
+        """False, with nothing changed, if growing would overdraw the capacity. Force is for what is held already."""
+        capacity, owner, more = self._capacity, self._owner, size - self.size
+        used = capacity.used + more
+        if used > capacity.limit and more > 0 and not by_force and not capacity.has_room(owner, more):
             return False
-        self.force(size)
+        self.size, capacity.used = size, used
+        if own := capacity.held.pop(owner, 0) + more:
+            capacity.held[owner] = own
         return True
-
-    def force(self, size: int) -> None:
-        """For what is held already, and for giving it back."""
-        capacity, more = self._capacity, size - self.size
-        if more:
-            self.size = size
-            capacity.used += more
-            if own := capacity.held.pop(self._owner, 0) + more:
-                capacity.held[self._owner] = own
 
     @property
     def is_crowding(self) -> bool:

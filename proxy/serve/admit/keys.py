@@ -11,6 +11,7 @@ from msgspec import Struct
 from proxy.messages.errors import DO_NOT_RETRY, ApiError
 from proxy.messages.outline.model import Outline
 from proxy.messages.wire.headers import Caller
+from proxy.money.units import clean
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES
 from proxy.routing.table import UNLIMITED, RoutingTable, Scope
 
@@ -40,7 +41,7 @@ def identify(table: RoutingTable, caller: Caller) -> Identity:
     scope = _take_key(table, caller) if table.needs_key else UNLIMITED
     owner = hash((scope and scope.name) or tuple(caller.credentials))
     session, agent, user_agent, parent, state = [caller.named.get(name, b"").decode(errors="replace") for name in _KEPT]
-    return Identity(table, caller, scope, owner, session, agent, user_agent, parent, state)
+    return Identity(table, caller, scope, owner, clean(session), clean(agent), clean(user_agent), parent, state)
 
 
 def _take_key(table: RoutingTable, caller: Caller) -> Scope | None:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec import Struct
+
 from proxy.config.schema import Config, Key
 from proxy.messages.errors import Limited
 from proxy.money.bills import Bill
@@ -51,8 +53,8 @@ class Limits:
 
     def admit(self, scope: Scope) -> "Ticket | None":
         """A key without limits needs no ticket."""
-        is_rated = scope.name in self._rated
-        return Ticket(self, scope.name, scope.key, is_rated) if is_rated or scope.key.has_budget else None
+        is_rated, has_budget = scope.name in self._rated, scope.key.has_budget
+        return Ticket(self, scope.name, scope.key, is_rated, has_budget) if is_rated or has_budget else None
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -95,17 +97,17 @@ class Limits:
                 self._shown[name] = budget, remaining
 
 
-class Ticket:
+class Ticket(Struct, gc=False):
     """One request's claim on its key's limits. It must be settled, however the request ends."""
 
-    __slots__ = ("_is_open", "_key", "_limits", "_name", "_reservation", "has_budget", "is_rated", "place")
-
-    def __init__(self, limits: Limits, name: str, key: Key, is_rated: bool) -> None:
-        self._limits, self._name, self._key = limits, name, key
-        self.is_rated, self.has_budget = is_rated, key.has_budget
-        self.place: int | None = None  # among the key's open streams
-        self._is_open = False  # it counts against the key's rates
-        self._reservation: Reservation | None = None
+    _limits: Limits
+    _name: str
+    _key: Key
+    is_rated: bool
+    has_budget: bool
+    place: int | None = None  # among the key's open streams
+    _is_open: bool = False  # it counts against the key's rates
+    _reservation: Reservation | None = None
 
     async def enter(self) -> None:
         """Count the request against its key's rates, or raise `Limited`."""

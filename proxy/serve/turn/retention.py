@@ -2,6 +2,8 @@
 
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from proxy.routing.policy.plan import Ask, Plan
 from proxy.serve.admit.capacity import Lease
 
@@ -14,16 +16,15 @@ class Need(Enum):
     ADVISOR = auto()  # which cannot do without it
 
 
-class Retention:
+class Retention(Struct, gc=False):
     """Until the commit point, the body counts as in flight. After it, as kept, or it is let go."""
 
-    __slots__ = ("_ask", "_in_flight", "_kept", "_size", "need", "plan")
-
-    def __init__(self, ask: Ask, in_flight: Lease, kept: Lease) -> None:
-        self._ask: Ask | None = ask
-        self._in_flight, self._kept, self._size = in_flight, kept, len(ask.body)
-        self.plan: Plan | None = None  # of the latest attempt
-        self.need = Need.NOTHING
+    _ask: Ask | None
+    _size: int
+    _in_flight: Lease
+    _kept: Lease
+    plan: Plan | None = None  # of the latest attempt
+    need: Need = Need.NOTHING
 
     @property
     def ask(self) -> Ask:
@@ -45,7 +46,7 @@ class Retention:
         if self.need is Need.NOTHING:
             self.let_go()
         elif self._kept.size:
-            self._in_flight.force(0)
+            self._in_flight.resize(0)
 
     def grow(self, answer_size: int) -> bool:
         """A later leg needs the answer so far too. False if the budget has no room for both."""
@@ -58,4 +59,4 @@ class Retention:
         self.need = Need.NOTHING
         for lease in self._kept, self._in_flight:
             if lease.size:
-                lease.force(0)
+                lease.resize(0)

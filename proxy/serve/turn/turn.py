@@ -51,7 +51,7 @@ class Turn:
         self._limited: Limited | None = None
         self.last: Visit | None = None
         in_flight = exchange.body_room if is_clients else Lease(runtime.in_flight, record.owner)
-        self.retention = Retention(ask, in_flight, Lease(runtime.kept, record.owner))
+        self.retention = Retention(ask, len(ask.body), in_flight, Lease(runtime.kept, record.owner))
 
     def __enter__(self) -> Self:
         self.client.on_commit = self._on_commit
