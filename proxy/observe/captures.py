@@ -89,7 +89,7 @@ class Captures:
         self._writer: asyncio.Task[None] | None = None
         self._is_failing = False
 
-    def add(self, request_id: str, body: bytes, key: str = "") -> str | None:
+    def add(self, request_id: str, body: bytes, key: str) -> str | None:
         """Queue a body, and return the path that it will have. Return `None` if it is not kept."""
         if (folder := self.config.server.capture) is None:
             return None

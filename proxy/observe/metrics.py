@@ -122,7 +122,8 @@ class Metrics:
         self.tasks = total("tasks", "Tasks on the event loops.")
         held_bytes = total("held_bytes", "Bytes of requests and answers in memory.", "budget")
         self.held_bytes = {budget: held_bytes.labels(budget) for budget in ("in_flight", "kept", "outlines")}
-        self.state_disconnected = total("state_disconnected", "Workers that cannot reach the shared state.")
+        self._state_disconnected = total("state_disconnected", "Workers that cannot use the shared state.")
+        self._unshared: set[str] = set()
         self.budget_remaining = Gauge(
             "seamline_budget_remaining_usd",
             "What is left of a key's budget.",
@@ -156,6 +157,11 @@ class Metrics:
         ]
         for combination in product(*choices):
             self.count(name, combination, 0)
+
+    def note_sharing(self, part: str, *, is_failing: bool) -> None:
+        """Count this worker as disconnected while any part of what it shares through Redis is failing."""
+        self._unshared = self._unshared | {part} if is_failing else self._unshared - {part}
+        self._state_disconnected.set(bool(self._unshared))
 
     def count(self, name: str, label_values: tuple[str, ...], amount: float = 1) -> None:
         children = self._children.get((name, label_values))

@@ -148,7 +148,7 @@ class Recorder:
         """The upstream's error as the row keeps it, and the path of the request's capture."""
         envelope, body = record.upstream_error, None if record.status in _BUSY else record.refused_body
         record.upstream_error, record.refused_body = b"", None
-        capture = self._captures.add(record.id, body) if body and _was_invalid(record) else None
+        capture = self._captures.add(record.id, body, record.key) if body and _was_invalid(record) else None
         return upstream_error(envelope, body), capture or ""
 
     def _row(self, record: Record, entry: Entry, line: bytes) -> Row:

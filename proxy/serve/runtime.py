@@ -42,7 +42,7 @@ class Runtime:
         self.log = Log(config.server.log_format)
         self.metrics = Metrics(folder if config.server.workers > 1 else None, worker)
         self.recorder = Recorder(self.metrics, self.log, config, folder, environ)
-        self.limits = Limits(tally, worker, self.recorder.ledger, self.metrics)
+        self.limits = Limits(tally, worker, self.recorder.ledger, self.metrics, self.log)
         self.pool = Pool(Dialer(environ))
         self.memory = Memory()
         self.outlines = OutlineCache(0)

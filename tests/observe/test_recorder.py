@@ -96,7 +96,7 @@ async def test_a_dead_session_is_diagnosed_with_no_server(spawn, upstream, tmp_p
     proxy.process.terminate()
     await proxy.process.wait()
 
-    [capture] = (tmp_path / "captures").iterdir()
+    [capture] = tmp_path.glob("captures/*.json")
     assert capture.stat().st_mode & 0o777 == 0o600 and b"walrus" in capture.read_bytes()
     assert b"secret" not in capture.read_bytes() and "Healthy" in (await run("explain", capture)).stdout
     for kept in (proxy.log, *tmp_path.glob("books.db*")):

@@ -5,10 +5,8 @@ import asyncio
 import pytest
 from redis.asyncio import Redis
 
-from proxy.config.schema import Key
 from proxy.routing.state.memory import Memory
 from proxy.routing.state.mirror import Mirror
-from proxy.serve.admit.shared_rates import share_rates
 from tests.support.proxies import eventually, program
 
 
@@ -45,16 +43,18 @@ async def test_deployments_on_other_databases_hear_nothing(url, background):
     assert [list(memory.cooldowns.entries) for memory in memories] == [["first"], ["first"], ["second"], ["second"]]
 
 
-async def test_a_refused_script_is_reported_once_and_so_is_its_end(url, background, proxy):
-    reports, keys = [], {"ana": Key(requests_per_minute=5)}
+async def test_a_refused_script_is_counted_until_it_is_taken(url, serve, upstream):
+    config = """
+    providers.first = {base_url = "${UP}", api_key = "made-up"}
+    keys.ana = {key = "client-secret", requests_per_minute = 5}
+    """
+
+    async def gauge_is(value):
+        return await proxy.metric("state_disconnected") == value
+
     async with Redis.from_url(url) as redis:
-
-        async def was_refused_twice():
-            return (await redis.info("errorstats")).get("errorstat_NOPERM", {}).get("count", 0) >= 2
-
         await redis.execute_command("ACL SETUSER default -@scripting")
-        background(share_rates(url, "one", proxy.runtime.limits.rates, lambda: keys, reports.append))
-        await eventually(was_refused_twice)
+        proxy = await serve(upstream, config=config, state=url)
+        await eventually(lambda: gauge_is(1))
         await redis.execute_command("ACL SETUSER default +@scripting")
-    await eventually(lambda: len(reports) > 1)
-    assert "evalsha" in reports[0] and reports[1:] == [""]
+        await eventually(lambda: gauge_is(0))

@@ -114,7 +114,7 @@ class Worker:
         from proxy.routing.state.mirror import Mirror
 
         def report(problem: str) -> None:
-            runtime.metrics.state_disconnected.set(bool(problem))
+            runtime.metrics.note_sharing("tables", is_failing=bool(problem))
             if problem:
                 runtime.log.event("warning", "Shared state unreachable; using this process's own", problem=problem)
             else:

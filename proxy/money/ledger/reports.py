@@ -63,8 +63,8 @@ def usage(db: Database, query: Query) -> list[Json]:
 
 
 def _whole_from(db: Database) -> int:
-    """The time from which no request has been deleted. The oldest always go first."""
-    ((oldest,),) = db.query("SELECT MIN(at) FROM requests")
+    """The time from which no request has been deleted. Release 0.2 noted none, but it deleted the oldest first."""
+    ((oldest,),) = db.query("SELECT COALESCE((SELECT whole_from FROM retention), (SELECT MIN(at) FROM requests))")
     return NEVER if oldest is None else int(oldest)
 
 

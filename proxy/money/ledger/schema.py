@@ -38,6 +38,8 @@ _SECOND = (
     # What counts against a session's budget and is no longer in the tables above, since its rows have aged out.
     """CREATE TABLE earlier_spend (session TEXT NOT NULL, key TEXT NOT NULL, spent BIGINT NOT NULL,
         PRIMARY KEY (session, key)) WITHOUT ROWID""",
+    # This has one row once requests have been deleted: the time from which none has been.
+    "CREATE TABLE retention (whole_from BIGINT NOT NULL)",
 )
 # A released step is never edited. A change is a new step.
 _STEPS: tuple[tuple[str, ...], ...] = ((*_FIRST, *reservations.TABLES, *recent_turns.TABLES), _SECOND)

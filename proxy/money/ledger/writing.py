@@ -139,7 +139,9 @@ def delete_oldest(db: Database, before: int, has_session_budget: Callable[[str],
         if amount and has_session_budget(key):
             spent[session, key] += amount
     db.insert("earlier_spend", [(*names, amount) for names, amount in spent.items()], _ADD_TO_EARLIER)
-    db.execute("DELETE FROM requests WHERE at < ?", (before,))
+    if db.execute("DELETE FROM requests WHERE at < ?", (before,)):
+        db.execute("DELETE FROM retention WHERE whole_from <= ?", (before,))
+        db.execute("INSERT INTO retention SELECT ? WHERE NOT EXISTS (SELECT 1 FROM retention)", (before,))
     db.execute("DELETE FROM unpriced_requests WHERE at < ?", (before,))
     db.execute("DELETE FROM sessions WHERE last_at < ?", (before,))
     return before

@@ -17,6 +17,7 @@ from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
 from proxy.money.ledger.reservations import Holder, spent_by_keys
 from proxy.money.units import dollars
+from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import Record
 from proxy.routing.table import Scope
@@ -28,8 +29,8 @@ _SECOND_LOOKS = (0.01, 0.04, 0.1, 0.2)
 
 
 class Limits:
-    def __init__(self, tally: Tally, worker: int, ledger: Ledger, metrics: Metrics) -> None:
-        self.metrics, self._ledger = metrics, ledger
+    def __init__(self, tally: Tally, worker: int, ledger: Ledger, metrics: Metrics, log: Log) -> None:
+        self.metrics, self._ledger, self._log = metrics, ledger, log
         self.rates = Rates(tally, worker)
         # A restarted worker takes over its predecessor's name, which ends that one's reservations at once.
         self.budgets = Budgets(ledger, Holder(f"{tally.instance}.{worker}"), tally.workers, self._report)
@@ -64,7 +65,9 @@ class Limits:
             if self._state_url and self._worker == 0:
                 from proxy.serve.admit.shared_rates import share_rates
 
-                group.create_task(share_rates(self._state_url, self._instance, self.rates, lambda: self._rated))
+                group.create_task(
+                    share_rates(self._state_url, self._instance, self.rates, lambda: self._rated, self._note_refusal)
+                )
 
     async def close(self) -> None:
         """After the last request and before the ledger closes."""
@@ -84,6 +87,16 @@ class Limits:
                             await asyncio.sleep(0)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._is_reconfigured.wait(), _SURVEY_SECONDS)
+
+    def _note_refusal(self, problem: str) -> None:
+        self.metrics.note_sharing("rates", is_failing=bool(problem))
+        if problem:
+            needs = "It needs a user with @scripting, and neither Cluster nor Sentinel"
+            self._log.event(
+                "warning", f"Redis refuses to share rates; using this instance's own. {needs}", problem=problem
+            )
+        else:
+            self._log.event("info", "Rates are shared again")
 
     def _report(self, account: Account) -> None:
         if account.scope.session is None and account.usd is not None and account.ends_at > time.time():

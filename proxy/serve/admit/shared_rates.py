@@ -49,7 +49,7 @@ async def share_rates(
     instance: str,
     rates: Rates,
     rated_keys: Callable[[], Mapping[str, Key]],
-    on_refusal: Callable[[str], None] = lambda problem: None,
+    on_refusal: Callable[[str], None],
 ) -> None:
     """Run in one worker of each instance. While Redis is away or refuses, the instance goes by its own counts.
 

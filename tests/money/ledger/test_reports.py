@@ -191,7 +191,7 @@ def test_deleted_requests_have_no_session_and_no_agent(db, rows):
         ({"since": "2026-03-02T00:00Z"}, 4),
         ({"since": "2026-02-20T07:00Z"}, 6),
         ({"since": "2026-03-03T07:00Z", "key": "ana"}, 1),
-        ({"since": "2026-03-03T20:00Z"}, 2),
+        ({"since": "2026-03-03T12:00Z"}, 2),
         ({"until": "2026-03-03T21:00Z"}, 5),
     ],
 )
