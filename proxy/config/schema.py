@@ -64,7 +64,7 @@ class Server(Section, frozen=True):
     max_inflight_mb: Count = 512
     max_streams: Count = 16384
     kept_bodies_mb: Amount = 512
-    outline_cache_mb: Amount = 64
+    outline_cache_mb: Amount = 512
     connect_timeout_seconds: Seconds = 10
     # A minute past the SDKs' own limit, so that a ten-minute unstreamed answer is never cut here.
     upstream_timeout_seconds: Seconds = 660

@@ -46,6 +46,7 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "advisor_exchanges": ("Advisor exchanges in responses.", {"outcome": EXCHANGE_OUTCOMES}),
     "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
     "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),
+    "outline_cache": ("Large requests, by whether their last turn was at hand.", {"outcome": ("hit", "miss")}),
     "faults": ("Bugs in the proxy that were caught.", {"stage": labels.FAULT_STAGES}),
     "config_reloads": ("Config reloads, in each worker.", {"outcome": ("ok", "failed")}),
     "task_restarts": ("Background tasks that died and were started again.", {}),

@@ -6,17 +6,16 @@ import importlib.util
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from proxy.config.schema import Config
 from proxy.messages.wire.splice import encode
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.rows import Row, clean
+from proxy.money.ledger.rows import Row
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import extended
 from proxy.money.prices import Prices
-from proxy.money.units import dollars, micros
+from proxy.money.units import clean, dollars, micros
 from proxy.observe.captures import Captures, check_folder
 from proxy.observe.entry import Entry, entry_of
 from proxy.observe.log import Log
@@ -32,11 +31,11 @@ _MOST_UNPRICED = 100
 _BUSY = (429, 529)  # these come in floods, and quote nothing
 
 
-def check_at_start(config: Config, folder: Path, environ: Mapping[str, str]) -> list[str]:
+def check_at_start(config: Config, environ: Mapping[str, str]) -> list[str]:
     """Before any worker starts. Raises `ConfigError`, and returns what only deserves a warning."""
     check_folder(config)
     warnings = []
-    if problem := Store.at(config.server.ledger, folder).check():
+    if problem := Store(str(config.server.ledger)).check():
         warnings.append(f"The ledger is out of reach, so its rows will wait: {problem}")
     if _wants_spans(environ) and (problem := _cannot_trace(environ)):
         warnings.append(f"No spans are sent: {problem}")
@@ -69,10 +68,10 @@ def _cannot_trace(environ: Mapping[str, str]) -> str | None:
 class Recorder:
     """Metrics, log lines and spans go in small batches. A reader of metrics calls `flush` first."""
 
-    def __init__(self, metrics: Metrics, log: Log, config: Config, folder: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, metrics: Metrics, log: Log, config: Config, environ: Mapping[str, str]) -> None:
         self.metrics, self.log = metrics, log
         self._environ = environ
-        self.ledger = Ledger(Store.at(config.server.ledger, folder), self, config.server.ledger_days)
+        self.ledger = Ledger(Store(str(config.server.ledger)), self, config.server.ledger_days)
         self._is_shared = config.server.workers > 1 or self.ledger.store.is_postgres
         # A scrape can flush only its own worker's batch, so with several the batches are shorter.
         self._batch_seconds = 0.02 if config.server.workers > 1 else 0.4

@@ -4,7 +4,7 @@ import re
 
 from proxy.messages.stream.message import as_object
 from proxy.messages.wire.text import read_object
-from proxy.money.ledger.rows import clean
+from proxy.money.units import clean
 
 _LONGEST_MESSAGE = 300
 _LONGEST_READ = 2000

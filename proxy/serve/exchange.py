@@ -22,6 +22,8 @@ from proxy.serve.runtime import TICK_SECONDS, Runtime
 
 _OWN_OUTCOMES = {500: "fault", 502: "unreachable", 504: "timeout", 529: "overloaded"}
 
+_LONG_TURN_SECONDS = 20.0  # from then on, a running turn keeps its outline from expiring
+
 Handler = Callable[["Exchange"], Awaitable[None]]
 """Answers through `client`, or raises `ApiError`."""
 
@@ -111,6 +113,8 @@ class Exchange(Context):
         settings = self.table.server
         if self.connection.is_uploading and self.connection.quiet_seconds(now) > settings.client_timeout_seconds:
             self.interrupt(ApiError(408, "The request body stopped arriving."))
+        if self.outline_key is not None and now - self.record.started > _LONG_TURN_SECONDS:
+            self.runtime.outlines.touch(self.outline_key, now)
         for timed in self.timed:
             timed.tick(now)
         self.client.ping_if_silent(now, settings.ping_seconds - TICK_SECONDS)

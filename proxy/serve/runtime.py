@@ -41,7 +41,7 @@ class Runtime:
         """`folder` is the instance's private one."""
         self.log = Log(config.server.log_format)
         self.metrics = Metrics(folder if config.server.workers > 1 else None, worker)
-        self.recorder = Recorder(self.metrics, self.log, config, folder, environ)
+        self.recorder = Recorder(self.metrics, self.log, config, environ)
         self.limits = Limits(tally, worker, self.recorder.ledger, self.metrics, self.log)
         self.pool = Pool(Dialer(environ))
         self.memory = Memory()

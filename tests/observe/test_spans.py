@@ -2,7 +2,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from proxy.config.schema import Config
+from proxy.config.schema import Config, Server
 from proxy.observe.recorder import check_at_start
 from tests.support.blocks import SONNET
 from tests.support.ledgers import ANA, CONFIG, HELLO
@@ -50,10 +50,12 @@ async def test_a_request_and_its_attempts_reach_a_collector(spawn, upstream, sta
 
 
 def test_a_protocol_that_is_not_spoken_is_named_unless_tracing_is_off(tmp_path):
+    config = Config(server=Server(ledger=str(tmp_path / "ledger.db")))
     environ = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
-    assert "http/protobuf" in check_at_start(Config(), tmp_path, environ)[0]
+    assert "http/protobuf" in check_at_start(config, environ)[0]
+    assert "no http/json" in check_at_start(config, environ | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"})[0]
     for off in ({"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}):
-        assert not check_at_start(Config(), tmp_path, environ | off)
+        assert not check_at_start(config, environ | off)
 
 
 async def test_a_wrong_variable_costs_only_the_spans(spawn, upstream):

@@ -17,9 +17,9 @@ from proxy.config.problems import ConfigError
 from proxy.config.state_folder import default_ledger
 from proxy.messages.stream.message import Json
 from proxy.money.ledger.database import Database, LedgerError
-from proxy.money.ledger.rows import clean
 from proxy.money.ledger.sheets import as_csv
 from proxy.money.ledger.store import Store
+from proxy.money.units import clean
 
 T = TypeVar("T")
 LedgerFlag = Annotated[

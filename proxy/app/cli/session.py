@@ -21,7 +21,7 @@ from proxy.app.cli.reports import (
 from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger import reports
-from proxy.money.ledger.rows import clean
+from proxy.money.units import clean
 
 _TOKENS = {
     "input": "inputTokens",

@@ -48,7 +48,7 @@ def launch(
     log = Log(settings.log_format)
     log.adopt_libraries()
     with Shared(settings.workers) as shared, contextlib.ExitStack() as stack:
-        warnings = check_at_start(config, shared.folder, source.environ)
+        warnings = check_at_start(config, source.environ)
         history = KeyHistory(shared, config)
         if history.depends_on_ledger(config) and handover.lender_had_keys(settings.host, settings.port):
             history.note_earlier_keys()
@@ -97,7 +97,7 @@ async def serving(source: Source, sock: socket.socket) -> AsyncIterator[Worker]:
     """One worker on the running loop, for the demo and for tests."""
     config = source.load()
     with Shared(1) as shared:
-        check_at_start(config, shared.folder, source.environ)
+        check_at_start(config, source.environ)
         KeyHistory(shared, config).ask_ledger(config)
         worker = Worker(source, config, shared, 0, Listeners([sock], []), load_certificate(config.server))
         running = asyncio.create_task(worker.run())

@@ -69,7 +69,8 @@ class Reloader:
 
     async def reload(self) -> None:
         """Take up another worker's write. Requests that wait for it together cause one reload."""
-        await self._reload(only_if_behind=True)
+        if self.is_behind:
+            await self._reload(only_if_behind=True)
 
     async def reload_now(self) -> None:
         """Reload on request, and report a problem even if it was reported before."""

@@ -60,3 +60,9 @@ def tune_memory() -> None:
     gc.set_threshold(20_000, 20, 20)
     # The loop waits this long for a thread that reads or mends a large request, after each of its own system calls.
     sys.setswitchinterval(0.0005)
+
+
+def release_memory() -> None:
+    """Give freed memory back to the system. glibc keeps whatever lies below an allocation that is still in use."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -16,7 +16,7 @@ from aiohttp import web
 from proxy.app.process.handover import Listeners
 from proxy.app.process.reload import Reloader
 from proxy.app.process.shared import Shared
-from proxy.app.process.system import BACKLOG
+from proxy.app.process.system import BACKLOG, release_memory
 from proxy.app.routes import Routes
 from proxy.config.load import Source
 from proxy.config.schema import Config
@@ -72,6 +72,7 @@ class Worker:
 
     async def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
         runtime = self.runtime
+        runtime.catch_up = self.reloader.reload
         routes = Routes(runtime, self.reloader, has_metrics_port=bool(self._listeners.metrics))
         if runtime.metrics.is_partial:
             runtime.log.event("warning", "The temporary directory is unusable, so /metrics shows one worker at a time")
@@ -172,6 +173,7 @@ class Worker:
         """One timer for all timeouts and pings, so that events and requests need none of their own."""
         runtime = self.runtime
         lags: deque[float] = deque(maxlen=_LAG_TICKS)
+        busiest = 0  # the most bytes of bodies held since memory was last given back
         for tick in itertools.count():
             due = time.monotonic() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
@@ -182,7 +184,11 @@ class Worker:
             runtime.metrics.loop_lag.set(max(lags))
             if tick % 10 == 0:
                 runtime.pool.expire(now)
+                busiest = max(busiest, runtime.outlines.size + runtime.kept.used)
                 runtime.outlines.expire(now)
+                if runtime.outlines.size + runtime.kept.used < busiest // 4:
+                    busiest = 0
+                    release_memory()
                 runtime.metrics.tasks.set(len(asyncio.all_tasks()))
             if tick % 1000 == 999:
                 runtime.memory.expire()

@@ -1,59 +1,70 @@
-"""The latest outline of each busy conversation, so that its next turn decodes only what is new.
+"""The latest outline of each active conversation, so that its next turn decodes only what is new.
 
-That saves 17% of a 400 KB turn's CPU. The key is only a guess at which entry will help: `read_request` compares the
+A miss costs about five times a hit. The key is only a guess at which entry will help: `read_request` compares the
 bytes before it reuses anything.
 """
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from xxhash import xxh3_64_intdigest
+
 from proxy.messages.outline.model import Outline
 
 SMALLEST_BODY = 16 * 1024  # a smaller one's outline stays with its connection, which needs no key
 _SAMPLE_BYTES = 4096
 _MESSAGE_BYTES = 600  # what the facts about a typical message weigh
-# A full cache keeps entries this fresh and turns newcomers away. With more agents than room, plain LRU would evict
-# each entry just before its next turn.
-_PROTECTED_SECONDS = 30.0
-_LIFETIME_SECONDS = 300.0
+_PLACEHOLDER_BYTES = 400
+_LIFETIME_SECONDS = 120.0
+_SHARE_FOR_NEWCOMERS = 16
 
 
 class OutlineCache:
+    """A full cache turns newcomers away until an entry expires.
+
+    If it evicted instead, agents that take turns would each lose their entry just before they needed it.
+    """
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._entries: OrderedDict[Hashable, tuple[Outline, int, float]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Outline | None, int, float]] = OrderedDict()
 
     @staticmethod
     def key(caller: Hashable, body: bytes) -> Hashable:
         start = body.find(b'"messages"')
-        return caller, hash(body[start : start + _SAMPLE_BYTES])
+        return hash(caller), xxh3_64_intdigest(body[start : start + _SAMPLE_BYTES])
 
     def get(self, key: Hashable) -> Outline | None:
         entry = self._entries.get(key)
         return entry[0] if entry else None
 
-    def put(self, key: Hashable, outline: Outline, now: float) -> None:
-        """Put an entry again to have it weighed again, as after a translation has added to it."""
+    def put(self, key: Hashable, outline: Outline, now: float, *, is_kept: bool) -> None:
+        """`is_kept`: the body is held for a pause anyway, so it costs nothing more while its turn runs.
+
+        Any other body may be a one-off. Those get a small part of the room, and past it only their key is noted.
+        """
         if replaced := self._entries.pop(key, None):
             self.size -= replaced[1]
         injection, memo = outline.envelope.injection, outline.envelope.memo
         weight = len(outline.body) + _MESSAGE_BYTES * len(outline.messages) + (len(injection[1]) if injection else 0)
         weight += memo.weight if memo is not None else 0
-        while self.size + weight > self.capacity:
-            if weight > self.capacity or not self._evict_older_than(now - _PROTECTED_SECONDS):
-                return
-        self._entries[key] = outline, weight, now
-        self.size += weight
+        if self.size + weight <= (self.capacity if is_kept or replaced else self.capacity // _SHARE_FOR_NEWCOMERS):
+            self._entries[key] = outline, weight, now
+            self.size += weight
+        elif self.size + _PLACEHOLDER_BYTES <= self.capacity:
+            self._entries[key] = None, _PLACEHOLDER_BYTES, now
+            self.size += _PLACEHOLDER_BYTES
+
+    def touch(self, key: Hashable, now: float) -> None:
+        if entry := self._entries.pop(key, None):
+            self._entries[key] = entry[0], entry[1], now
 
     def expire(self, now: float) -> None:
-        while self._evict_older_than(now - _LIFETIME_SECONDS):
-            pass
-
-    def _evict_older_than(self, moment: float) -> bool:
-        oldest = next(iter(self._entries.values()), None)
-        if oldest is None or oldest[2] > moment:
-            return False
-        self._entries.popitem(last=False)
-        self.size -= oldest[1]
-        return True
+        """Let idle conversations go, and the oldest if a reload has lowered the capacity."""
+        while self._entries:
+            _, weight, used_at = next(iter(self._entries.values()))
+            if now - used_at < _LIFETIME_SECONDS and self.size <= self.capacity:
+                break
+            self._entries.popitem(last=False)
+            self.size -= weight

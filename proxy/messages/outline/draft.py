@@ -15,6 +15,9 @@ from proxy.messages.outline.blocks import read_block, read_message, read_system,
 from proxy.messages.outline.model import Block, Message, Outline, Place, Tool
 from proxy.messages.wire.splice import Buffer, edit_array, edit_object, encode, field, items, splice_members
 
+Preamble = tuple[dict[str, bytes | None], tuple[str, ...], tuple[Tool, ...], int]
+"""A draft's edits outside its messages and system prompt."""
+
 
 class Draft:
     __slots__ = (
@@ -38,6 +41,16 @@ class Draft:
         twin.tools, twin.preamble_traits, twin._changes = self.tools, self.preamble_traits, self._changes
         twin.is_translated, twin.resumes = self.is_translated, self.resumes
         return twin
+
+    @property
+    def preamble(self) -> Preamble:
+        return self._changes, self.betas, self.tools, self.preamble_traits
+
+    @preamble.setter
+    def preamble(self, edits: Preamble) -> None:
+        self._changes, self.betas, tools, traits = edits
+        if "tools" in self._changes:
+            self.tools, self.preamble_traits = tools, traits
 
     @property
     def is_changed(self) -> bool:

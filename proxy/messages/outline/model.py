@@ -139,6 +139,7 @@ class Envelope(Struct):
     traits: int  # of `tools` and `system`
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
+    precedent: Any = None  # what the policies decided for the last turn
     digest: Any = None  # as on a message
     memo: Any = None
 

@@ -70,7 +70,7 @@ RULES = (
     Rule("cache-markers", m.MARKED, markers.mend_cache_markers, needs_whole_history=False),
     Rule("advisor-beta", m.ADVISOR, server_tools.add_advisor_beta, needs_whole_history=False),
 )
-_WAKES_ANY = reduce(or_, (rule.wakes_on for rule in RULES))
+WAKES_ANY = reduce(or_, (rule.wakes_on for rule in RULES))
 RULE_NAMES = (*dict.fromkeys(rule.name for rule in RULES), LONE_SURROGATE)
 # What these mend is nothing to an OpenAI-style provider, or is for its translator to decide.
 _ANTHROPIC_ONLY = (
@@ -91,7 +91,7 @@ def repair(
     for _ in range(_MOST_PASSES):
         mended = False
         traits = draft.traits | draft.preamble_traits
-        for rule in rules if traits & _WAKES_ANY else ():
+        for rule in rules if traits & WAKES_ANY else ():
             if not rule.wakes_on & traits:
                 continue
             if (rule.first_party_only and not first_party) or (rule.needs_whole_history and partial_history):

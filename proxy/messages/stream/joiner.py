@@ -80,7 +80,7 @@ class Joiner:
 
     def feed(self, data: bytes) -> bytes:
         events = self._buffer.feed(data)
-        blocks, out = self.blocks, []
+        blocks, out, runs = self.blocks, [], []
         start, size, is_usual = 0, len(events), CR not in events
         while start < size and self.error is None:
             found = _NEXT.match(events, start) if is_usual and blocks.is_plain and not self.is_held else None
@@ -92,12 +92,16 @@ class Joiner:
                 out.append(self._on_event(raw := found[0], found[kind]))
             elif kind == _QUIET_RUN:
                 out.append(raw := found[0])
-                if deltas := raw.count(b"_block_delta\n"):
-                    self.spend.output_characters += len(raw) - deltas * DELTA_FRAMING
+                runs.append(raw)
             else:
                 self.has_content = self.spend.has_output = True
                 out.append(blocks.start_text(int(found[_TEXT_START]), raw := found[0]))
             start += len(raw)
+        # The size of the output matters only to an answer that ends without its count.
+        if runs and not (self.spend.is_final and self.spend.usage.get("output_tokens")):
+            for run in runs:
+                if deltas := run.count(b"_block_delta\n"):
+                    self.spend.output_characters += len(run) - deltas * DELTA_FRAMING
         return b"".join(out)
 
     def leftover(self) -> bytes:

@@ -34,7 +34,6 @@ class Caller:
     """A client's headers, sorted out once for as long as its connection repeats them."""
 
     __slots__ = (
-        "_forwarded",
         "_length_at",
         "_passing",
         "_raw",
@@ -43,6 +42,7 @@ class Caller:
         "betas",
         "credential_lines",
         "credentials",
+        "last_head",
         "named",
         "session",
     )
@@ -50,7 +50,8 @@ class Caller:
     def __init__(self, raw_headers: Sequence[tuple[bytes, bytes]]) -> None:
         names = [name.lower() for name, _ in raw_headers]
         named = self.named = {name: header[1] for name, header in zip(names, raw_headers, strict=True)}
-        self._raw, self._forwarded = raw_headers, b""
+        self._raw = raw_headers
+        self.last_head: tuple[object, bytes] = (None, b"")  # what a provider last made of these headers, and for what
         self._length_at = names.index(b"content-length") if b"content-length" in named else None
         if len(named) < len(raw_headers):
             for listed in b"anthropic-beta", b"connection":
@@ -85,8 +86,7 @@ class Caller:
     def forwarded(self, betas: tuple[str, ...], replaced: Collection[bytes] = ()) -> bytes:
         """Header lines without a credential. `replaced` names those that the provider sets itself."""
         if betas == self.betas and not replaced:
-            self._forwarded = self._forwarded or _lines(self._passing)
-            return self._forwarded
+            return _lines(self._passing)
         headers = [h for h in self._passing if h[0].lower() not in replaced and h[0].lower() != b"anthropic-beta"]
         return _lines([*headers, (b"anthropic-beta", ",".join(betas).encode("latin-1"))] if betas else headers)
 

@@ -87,6 +87,7 @@ class _Known(Struct, gc=False):
 
     head: Head
     edited_tools: tuple[bytes, Tools] | None = None  # by a digest of the member
+    packed: tuple[Sequence[Message], bytes] = ((), b"")  # the last turn's messages, and their pieces
 
 
 def fingerprint(sent: Sending, key: str, caller: Caller) -> Fingerprint | None:
@@ -108,7 +109,7 @@ def describe(sent: Sending, key: str = "", session: bytes = b"", agent: bytes = 
     envelope, is_spaced = outline.envelope, _is_spaced(outline)
     if envelope.digest is None:
         envelope.digest = _Known(_read_head(outline, envelope.tools, is_spaced))
-    messages = pieces.pack_messages(outline.messages, outline.body, is_spaced=is_spaced)
+    messages = _pack_new_messages(outline, envelope.digest, is_spaced)
     client = Prompt(envelope.model[:_LONGEST_NAME], envelope.digest.head, _capped(sent.client_betas), messages)
     betas = () if rules.is_automatic else client.betas if draft.betas is sent.client_betas else _capped(draft.betas)
     is_edited = draft.is_changed or betas != client.betas
@@ -124,6 +125,18 @@ def describe(sent: Sending, key: str = "", session: bytes = b"", agent: bytes = 
         _edited_prompt(client, draft, sent.model, betas, is_spaced) if is_edited else None,
         rules.is_automatic and not rules.lifetime,
     )
+
+
+def _pack_new_messages(outline: Outline, known: _Known, is_spaced: bool) -> bytes:
+    """Turns share the messages that they start with, so the last turn's pieces stand for those."""
+    (old, packed), new = known.packed, outline.messages
+    shared, size = len(old), len(packed)
+    while shared > len(new) or (shared and old[shared - 1] is not new[shared - 1]):
+        shared -= 1
+        size -= len(old[shared].digest)
+    packed = packed[:size] + pieces.pack_messages(new[shared:], outline.body, is_spaced=is_spaced)
+    known.packed = new, packed
+    return packed
 
 
 def _is_worth_keeping(draft: Draft, rules: CacheRules) -> bool:

@@ -5,8 +5,7 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from proxy.messages.errors import ApiError
-from proxy.money.ledger.rows import clean
-from proxy.money.units import DAY, micros
+from proxy.money.units import DAY, clean, micros
 
 Query = Mapping[str, str]
 SPAN = ("since", "until")

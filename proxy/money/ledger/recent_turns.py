@@ -17,8 +17,8 @@ from proxy.money.cache import predecessor
 from proxy.money.cache.diagnose import diagnose
 from proxy.money.cache.fingerprint import Fingerprint
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.rows import Miss, Row, clean
-from proxy.money.units import DAY, micros
+from proxy.money.ledger.rows import Miss, Row
+from proxy.money.units import DAY, clean, micros
 
 TABLES = (
     """CREATE TABLE turns (thread BIGINT NOT NULL, slot BIGINT NOT NULL, id TEXT NOT NULL, at BIGINT NOT NULL,

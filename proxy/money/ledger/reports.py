@@ -9,10 +9,9 @@ from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger.database import Database
 from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
-from proxy.money.ledger.rows import clean
 from proxy.money.ledger.schema import AMOUNTS
 from proxy.money.ledger.writing import EVENTS
-from proxy.money.units import DAY, dollars, moment, time_of
+from proxy.money.units import DAY, clean, dollars, moment, time_of
 
 DIMENSIONS = ("key", "team", "provider", "model", "session", "agent", "day", "cause")
 TOTALS = (

@@ -6,9 +6,6 @@ from msgspec import Struct, field
 
 from proxy.money.bills import Bill
 from proxy.money.cache.fingerprint import Fingerprint
-from proxy.money.units import clean
-
-__all__ = ["Miss", "Row", "clean"]
 
 
 class Miss(Struct, gc=False):

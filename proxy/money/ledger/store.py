@@ -8,28 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from proxy.config.problems import ConfigError
-from proxy.config.schema import MB, POSTGRES_SCHEMES
+from proxy.config.schema import POSTGRES_SCHEMES
 from proxy.config.state_folder import state_folder
 from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 from proxy.money.ledger.schema import VERSION, migrate, version_of
 from proxy.money.ledger.sqlite import Sqlite
 
-_PRIVATE_BYTES = 64 * MB
-
 
 @dataclass(frozen=True, repr=False)
 class Store:
     location: str  # a file's path, or a PostgreSQL URL
-    most_bytes: int | None = None  # only the private ledger has a cap
-
-    @classmethod
-    def at(cls, setting: str | None, private: Path) -> "Store":
-        """The one that `server.ledger` names, or else the one in the instance's private directory."""
-        return cls(setting) if setting else cls(str(private / "ledger.db"), _PRIVATE_BYTES)
-
-    @property
-    def is_private(self) -> bool:
-        return self.most_bytes is not None
 
     @property
     def is_postgres(self) -> bool:
@@ -74,7 +62,7 @@ class Store:
                 db.verify()
                 migrate(db)
         except LedgerError as error:
-            may_pass = self.is_postgres or self.is_private or _is_writable(Path(self.location))
+            may_pass = self.is_postgres or _is_writable(Path(self.location))
             if may_pass and isinstance(error, UnavailableError):
                 return str(error)
             raise ConfigError(f"server.ledger: {error}{self._advice}") from None
@@ -92,8 +80,6 @@ class Store:
         path = Path(self.location)
         if creates and self._is_in_state_folder:
             _make_folder(path.parent)
-        if self.is_private:
-            _restore(path.parent)
         return Sqlite(path, creates=creates)
 
 
@@ -108,14 +94,3 @@ def _make_folder(folder: Path) -> None:
 
 def _is_writable(path: Path) -> bool:
     return path.is_file() and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
-
-
-def _restore(folder: Path) -> None:
-    """A cleaner of temporary files may have taken the private directory, and anyone could then reuse its name."""
-    try:
-        folder.mkdir(0o700, exist_ok=True)
-        is_ours = folder.lstat().st_uid == os.getuid()
-    except OSError as error:
-        raise UnavailableError(f"{folder}: {error.strerror}.") from None
-    if not is_ours:
-        raise UnavailableError(f"{folder}: belongs to another user.")

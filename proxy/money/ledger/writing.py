@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.rows import Miss, Row, clean
+from proxy.money.ledger.rows import Miss, Row
 from proxy.money.ledger.schema import AMOUNTS
-from proxy.money.units import DAY, dollars
+from proxy.money.units import DAY, clean, dollars
 
 EVENTS = {"repairs": ("rule", "applied"), "heals": ("cause", "outcome"), "failovers": ("provider", "cause")}
 _HEALTHY = ("ok", "cancelled")

@@ -1,9 +1,8 @@
-"""Builds what one target is sent, from the client's original bytes. `_STAGES` alone states the order of the edits."""
+"""Builds what one target is sent, from the client's original bytes. This file alone states the order of the edits."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from proxy.messages.caching import Sending
 from proxy.messages.errors import ApiError
@@ -14,7 +13,7 @@ from proxy.messages.outline.model import Outline
 from proxy.messages.reasons import ADVISOR_TRIMMED, SEARCH_EXPANDED, SEARCH_INJECTED
 from proxy.messages.repairs import healing
 from proxy.messages.repairs.healing import NO_LESSONS, Lessons
-from proxy.messages.repairs.rules import LONE_SURROGATE, RULES, RULES_BEFORE_TRANSLATION, Observer, repair
+from proxy.messages.repairs.rules import LONE_SURROGATE, RULES, RULES_BEFORE_TRANSLATION, WAKES_ANY, Observer, repair
 from proxy.messages.repairs.server_pairs import pending_advisor_calls
 from proxy.messages.stream.message import Json
 from proxy.messages.stream.pairing import UNCHECKED, Watch
@@ -22,6 +21,7 @@ from proxy.messages.wire.splice import encode
 from proxy.routing.policy import advisor, tool_search
 from proxy.routing.policy.advisor import Ruling
 from proxy.routing.policy.continuation import append_answer
+from proxy.routing.policy.precedent import DECIDING_TRAITS, Precedent, can_stand
 from proxy.routing.providers import bridge
 from proxy.routing.providers.base import Order, Outbound
 from proxy.routing.table import Lane, RoutingTable, Scope, Target
@@ -41,17 +41,19 @@ class Ask(Struct):
     may_inject: bool = True  # neither the key nor the client has declined tool search
     user_agent: bytes = b""
     user_profile: bytes = b""  # the `anthropic-user-profile-id` header
+    precedent: Precedent | None = None  # of an earlier request with the very same tools
 
 
 class Plan(Struct):
     draft: Draft
-    request: Outbound = field(default_factory=partial(Outbound, "", []))  # filled in last
+    request: Outbound  # filled in last
     ruling: Ruling | None = None
     watch: Watch = UNCHECKED
     reasons: list[str] = []  # what was changed
     repairs: dict[str, int] = {}  # found, whether or not they were applied
     injected: bool = False
     faults: dict[str, Exception] = {}  # by stage
+    precedent: Precedent | None = None  # for the next turn
 
 
 class _Job(Struct):
@@ -61,6 +63,12 @@ class _Job(Struct):
     lessons: Lessons
     so_far: Json | None
     observer: Observer | None
+    model: str = ""  # the provider's id for it
+    case: tuple[object, ...] = ()  # what a precedent must match; nothing for a request that is out of the ordinary
+
+
+Stages = tuple[tuple[str, Callable[[_Job, Draft, Plan], Iterable[str]]], ...]
+_NOT_ENCODED = Outbound("", [])
 
 
 def _advisor_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
@@ -111,13 +119,8 @@ def _repairs(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
 
 
 # Each returns the reason codes for what it changed. Repairs come last, so that they see the final `tools`.
-_STAGES = (
-    ("advisor", _advisor_policy),
-    ("tool-search", _tool_search_policy),
-    ("healing", _past_refusals),
-    ("other", _adaptation),
-    ("repair", _repairs),
-)
+_POLICIES: Stages = (("advisor", _advisor_policy), ("tool-search", _tool_search_policy))
+_MENDS: Stages = (("healing", _past_refusals), ("other", _adaptation), ("repair", _repairs))
 
 
 def plan_attempt(
@@ -130,16 +133,22 @@ def plan_attempt(
     observer: Observer | None = None,
 ) -> Plan:
     """`so_far` is the message that the client has had, in a turn that is being continued."""
-    plan = _run_stages(_Job(ask, table, target, lessons, so_far, observer), {})
+    job, outline, provider = _Job(ask, table, target, lessons, so_far, observer), ask.outline, target.provider
+    job.model = provider.model_id(target.model)
+    if not (lessons or so_far is not None or observer or ask.lone_surrogates):
+        traits = outline.messages[-1].traits_so_far & DECIDING_TRAITS if outline.messages else 0
+        traits |= outline.envelope.traits & DECIDING_TRAITS
+        caller = ask.scope, ask.betas, ask.user_agent, ask.may_inject, ask.counts_tokens
+        job.case = table, target, outline.envelope.model, outline.envelope.continues_thread, traits, caller
+    precedent = ask.precedent
+    plan = _follow(precedent, job) if precedent is not None and precedent.case == job.case else _decide(job, {})
     if plan.ruling is None and ask.scope.limits_models:
         raise ApiError(500, "Seamline failed while checking the key's scope, so the request was not sent.")
-    plan.watch = _watch(plan.ruling, plan.draft)
     original = None if ask.lone_surrogates and table.server.repair == "on" else ask.body
-    model = target.provider.model_id(target.model)
     order = Order(
-        plan.draft, original, model, ask.counts_tokens, ask.query, lessons, table.largest_event, ask.user_profile
+        plan.draft, original, job.model, ask.counts_tokens, ask.query, lessons, table.largest_event, ask.user_profile
     )
-    plan.request = target.provider.encode(order)
+    plan.request = provider.encode(order)
     plan.reasons += plan.request.reasons
     return plan
 
@@ -149,28 +158,56 @@ def sending(ask: Ask, plan: Plan, target: Target) -> Sending:
     return Sending(plan.draft, ask.betas, plan.reasons, provider.model_id(target.model), provider.cache_rules)
 
 
-def _run_stages(job: _Job, faults: dict[str, Exception]) -> Plan:
-    """Run each stage. A bug in one must not fail the request, so the work then starts over without it."""
+def _follow(precedent: Precedent, job: _Job) -> Plan:
+    """Take over the policies' edits, and run only the stages that have something to look at."""
+    provider, draft = job.target.provider, Draft(job.ask.outline)
+    draft.preamble, draft.is_translated = precedent.preamble, not provider.capabilities.runs_claude
+    plan = Plan(draft, _NOT_ENCODED, precedent.ruling, precedent.watch, [*precedent.reasons], {}, precedent.injected)
+    plan.precedent = precedent
+    if provider.adapts or (draft.traits | draft.preamble_traits) & WAKES_ANY:
+        if fault := _run(_MENDS if provider.adapts else _MENDS[-1:], job, plan):
+            return _decide(job, fault)
+        if plan.repairs or provider.adapts:
+            plan.watch = _watch(plan.ruling, draft)
+    return plan
+
+
+def _decide(job: _Job, faults: dict[str, Exception]) -> Plan:
+    """Run every stage. A bug in one must not fail the request, so the work then starts over without it."""
     draft = Draft(job.ask.outline, job.ask.betas)
     draft.is_translated = not job.target.provider.capabilities.runs_claude
-    plan = Plan(draft, faults=faults)
+    plan = Plan(draft, _NOT_ENCODED, faults=faults)
     if job.so_far is not None:
         append_answer(draft, job.so_far)
-    if (model := job.target.provider.model_id(job.target.model)) != draft.envelope.model:
-        draft.set_member("model", encode(model))
-    for name, stage in _STAGES:
+    if job.model != draft.envelope.model:
+        draft.set_member("model", encode(job.model))
+    if fault := _run(_POLICIES, job, plan):
+        return _decide(job, faults | fault)
+    if job.case and plan.ruling and not faults and can_stand(draft, plan.ruling, plan.reasons):
+        watch = _watch(plan.ruling, draft)
+        plan.precedent = Precedent(job.case, draft.preamble, plan.ruling, watch, tuple(plan.reasons), plan.injected)
+    if fault := _run(_MENDS, job, plan):
+        return _decide(job, faults | fault)
+    plan.watch = _watch(plan.ruling, draft)
+    return plan
+
+
+def _run(stages: Stages, job: _Job, plan: Plan) -> dict[str, Exception] | None:
+    """Returns the bug that stopped a stage, if one did."""
+    draft = plan.draft
+    for name, stage in stages:
         before = draft.copy() if job.observer else draft
         try:
-            reasons = () if name in faults else stage(job, draft, plan)
+            reasons = () if name in plan.faults else stage(job, draft, plan)
         except ApiError:
             raise
         except Exception as error:
-            return _run_stages(job, {**faults, name: error})
+            return {name: error}
         if reasons:
             plan.reasons += reasons
             if job.observer and stage is not _repairs:  # which reports rule by rule
                 job.observer(plan.reasons[-1], before, draft)
-    return plan
+    return None
 
 
 def _watch(ruling: Ruling | None, sent: Draft) -> Watch:

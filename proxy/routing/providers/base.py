@@ -109,6 +109,7 @@ class Provider:
     capabilities: Capabilities
     heals: Sequence[Heal] = HEALS
     key_style = "bearer"  # how `api_key` is sent, unless `auth` says
+    adapts = False  # `adapt` has work to do even with no lessons
     relays_paths = False  # it has the API's other paths too, such as Files and the model list
     models_path: str | None = None  # where it lists its models
 
@@ -132,6 +133,15 @@ class Provider:
             self.name, self.settings.cache_ttl_seconds, is_automatic, not (is_automatic or is_first_party)
         )
 
+    @cached_property
+    def key_lines(self) -> bytes | None:
+        """What `authorize` gives for the provider's own credential, if that is the same for every request."""
+        return (
+            None
+            if self.settings.auth in schema.CLOUD_AUTHS
+            else self._lines_for((self.settings.api_key or "").encode())
+        )
+
     def model_id(self, model: str) -> str:
         """What this provider calls the model."""
         models = self.settings.models
@@ -151,7 +161,9 @@ class Provider:
 
     async def authorize(self, request: Outbound, own: Caller | None) -> bytes:
         """The credential's header lines. `own` is given if it is to be the caller's. Raises `CredentialError`."""
-        key = self.relayed_key(own) if own is not None else (self.settings.api_key or "").encode()
+        return self._lines_for(self.relayed_key(own) if own is not None else (self.settings.api_key or "").encode())
+
+    def _lines_for(self, key: bytes) -> bytes:
         return self.with_userinfo(key and _KEY_LINES.get(self.settings.auth or self.key_style, _BEARER_LINE) % key)
 
     def relayed_key(self, own: Caller) -> bytes:
@@ -178,8 +190,12 @@ class Provider:
         framing = request.framing
         if framing is None:  # a compressed stream could not be passed on as it is
             framing = b"accept-encoding: identity\r\ncontent-length: %d\r\n" % sum(map(len, request.body))
-        start = f"{request.method} {self.target(request)} HTTP/1.1\r\n".encode(errors="surrogateescape")
-        return b"".join((start, self._fixed_lines, self.client_lines(caller, request), credential, framing, b"\r\n"))
+        # A connection's next request mostly has the same lines.
+        case = self, request.method, request.path, request.betas, request.decoder is UNCHANGED
+        if caller.last_head[0] != case:
+            start = f"{request.method} {self.target(request)} HTTP/1.1\r\n".encode(errors="surrogateescape")
+            caller.last_head = case, start + self._fixed_lines + self.client_lines(caller, request)
+        return b"".join((caller.last_head[1], credential, framing, b"\r\n"))
 
     def secrets(self) -> Iterable[str]:
         """The texts to mask. An ordinary header's short value is left out, since it may be a word of the error."""

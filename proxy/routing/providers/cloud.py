@@ -92,6 +92,7 @@ class CountDecoder(CloudDecoder):
 
 
 class Cloud(CloudAuth, Anthropic):
+    adapts = True
     replaced_headers: frozenset[bytes] = frozenset()
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:

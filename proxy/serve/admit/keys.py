@@ -12,6 +12,7 @@ from proxy.messages.errors import DO_NOT_RETRY, ApiError
 from proxy.messages.outline.model import Outline
 from proxy.messages.wire.headers import Caller
 from proxy.money.units import clean
+from proxy.routing.policy.precedent import Precedent
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES
 from proxy.routing.table import UNLIMITED, RoutingTable, Scope
 
@@ -34,6 +35,8 @@ class Identity(Struct, gc=False):
     user_agent: str
     traceparent: str
     tracestate: str
+    may_inject: bool  # neither the key nor the client has declined tool search
+    toolless_precedent: Precedent | None = None  # requests with tools keep theirs with their outline
     small_outline: Outline | None = None  # of the connection's last small request
 
 
@@ -41,7 +44,11 @@ def identify(table: RoutingTable, caller: Caller) -> Identity:
     scope = _take_key(table, caller) if table.needs_key else UNLIMITED
     owner = hash((scope and scope.name) or tuple(caller.credentials))
     session, agent, user_agent, parent, state = [caller.named.get(name, b"").decode(errors="replace") for name in _KEPT]
-    return Identity(table, caller, scope, owner, clean(session), clean(agent), clean(user_agent), parent, state)
+    may_inject = (scope or UNLIMITED).key.tool_search and caller.named.get(
+        b"seamline-tool-search", b""
+    ).lower() != b"off"
+    session, agent, user_agent = clean(session), clean(agent), clean(user_agent)
+    return Identity(table, caller, scope, owner, session, agent, user_agent, parent, state, may_inject)
 
 
 def _take_key(table: RoutingTable, caller: Caller) -> Scope | None:

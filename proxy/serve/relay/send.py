@@ -53,7 +53,8 @@ async def send(
     context.timed.append(leg)
     try:
         try:
-            credential = await provider.authorize(request, context.caller if on_own_credential else None)
+            if on_own_credential or (credential := provider.key_lines) is None:
+                credential = await provider.authorize(request, context.caller if on_own_credential else None)
             pieces, request.body = [provider.head(request, context.caller, credential), *request.body], []
             timeout, head_only = context.table.server.connect_timeout_seconds, request.method == "HEAD"
             await services.pool.fetch(provider.url.origin, pieces, leg, timeout, upload, head_only)

@@ -4,9 +4,9 @@ import time
 from functools import partial
 
 from proxy.messages.outline.cache import SMALLEST_BODY
-from proxy.messages.outline.model import Outline
 from proxy.messages.outline.read import read_request
-from proxy.routing.policy.plan import Ask
+from proxy.messages.wire.headers import USER_PROFILE
+from proxy.routing.policy.plan import Ask, Plan
 from proxy.routing.providers.base import COUNT_TOKENS
 from proxy.routing.table import Route
 from proxy.serve.exchange import Exchange
@@ -17,21 +17,39 @@ _LARGE_BODY = 768 * 1024
 
 async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
     """Raises `MisfitError` for JSON of another shape."""
-    record, caller, who = exchange.record, exchange.caller, exchange.identity
+    record, who, outlines = exchange.record, exchange.identity, exchange.runtime.outlines
     record.read_at = time.monotonic()
-    if len(body) < SMALLEST_BODY and exchange.runtime.outlines.capacity:
-        # Saves a small request up to a tenth of its CPU, when it repeats much of the one before.
+    if len(body) < SMALLEST_BODY and outlines.capacity:
+        # This saves a small request up to a tenth of its CPU, when it repeats much of the one before.
         outline, lone_surrogates = read_request(body, who.small_outline)
         who.small_outline = outline
     else:
-        outline, lone_surrogates = await _large_outline(exchange, body)
+        key = exchange.outline_key = outlines.key((who.owner, who.session, who.agent), body)
+        previous = outlines.get(key)
+        if len(body) < _LARGE_BODY:
+            outline, lone_surrogates = read_request(body, previous)
+        else:
+            outline, lone_surrogates = await exchange.runtime.off_loop(who.owner, partial(read_request, body, previous))
+        is_hit = previous is not None and outline.envelope is previous.envelope
+        record.count("outline_cache", "hit" if is_hit else "miss")
     envelope = outline.envelope
     record.model, record.streams, record.max_tokens = envelope.model, envelope.stream, envelope.max_tokens
     route = exchange.table.resolve(envelope.model)
     record.lane = route.lane
-    ask = Ask(body, outline, lone_surrogates, caller.betas, exchange.scope, route.lane, record.path == COUNT_TOKENS)
-    ask.query, ask.user_agent = query_of(exchange), caller.named.get(b"user-agent", b"")
-    ask.may_inject = exchange.scope.key.tool_search and caller.named.get(b"seamline-tool-search", b"").lower() != b"off"
+    ask = Ask(
+        body,
+        outline,
+        lone_surrogates,
+        who.caller.betas,
+        exchange.scope,
+        route.lane,
+        record.path == COUNT_TOKENS,
+        query_of(exchange),
+        who.may_inject,
+        who.caller.named.get(b"user-agent", b""),
+        who.caller.named.get(USER_PROFILE, b""),
+        envelope.precedent if envelope.tools else who.toolless_precedent,
+    )
     return ask, route
 
 
@@ -41,10 +59,12 @@ def query_of(exchange: Exchange) -> str:
     return query and f"?{query}"
 
 
-async def _large_outline(exchange: Exchange, body: bytes) -> tuple[Outline, int]:
-    runtime, record = exchange.runtime, exchange.record
-    key = exchange.outline_key = runtime.outlines.key((record.owner, hash(record.session), hash(record.agent)), body)
-    read = partial(read_request, body, runtime.outlines.get(key))
-    outline, lone_surrogates = read() if len(body) < _LARGE_BODY else await runtime.off_loop(record.owner, read)
-    runtime.outlines.put(key, outline, record.read_at)
-    return outline, lone_surrogates
+def remember(exchange: Exchange, plan: Plan, *, is_kept: bool) -> None:
+    """Leave what the next turn can reuse. `is_kept`: the body stays in memory for this turn's answer anyway."""
+    outline = plan.draft.outline
+    if outline.envelope.tools:
+        outline.envelope.precedent = plan.precedent
+    else:
+        exchange.identity.toolless_precedent = plan.precedent
+    if exchange.outline_key is not None:
+        exchange.runtime.outlines.put(exchange.outline_key, outline, exchange.record.read_at, is_kept=is_kept)

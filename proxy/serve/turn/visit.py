@@ -24,6 +24,7 @@ from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.results import COMPLETED, Broken, Refused, Result
 from proxy.serve.relay.send import send
+from proxy.serve.turn.reading import remember
 from proxy.serve.turn.retention import Need, Retention
 
 _MOST_HEALS = 2
@@ -176,9 +177,6 @@ class Visit:
         exchange, client, self._retention.plan = self._exchange, self._client, plan
         while plan.faults:
             exchange.runtime.recorder.fault(*plan.faults.popitem())
-        if plan.request.kind == "translated" and exchange.outline_key and client.reply is not None:
-            # Its translation is kept too, and weighs.
-            exchange.runtime.outlines.put(exchange.outline_key, plan.draft.outline, time.monotonic())
         if is_first:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
             self._decided = plan.request.kind, plan.ruling, plan.reasons, plan.repairs
@@ -190,6 +188,8 @@ class Visit:
         need = Need.ADVISOR if plan.watch.intercepts else Need.PAUSE if self._wants_pause else Need.NOTHING
         has_room = self._retention.keep_for(need)
         self.joiner.begin_leg(self.target.provider.name, plan.watch, may_pause=self._wants_pause and has_room)
+        if is_first and client.reply is not None:
+            remember(exchange, plan, is_kept=self._retention.need is not Need.NOTHING)
         return plan.request
 
     def _make_plan(self, so_far: Json | None) -> Plan:

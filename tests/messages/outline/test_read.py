@@ -97,13 +97,26 @@ def test_what_lies_between_the_shared_ends_is_checked(between):
     assert outcome(body[:end] + between + body[end:], previous) in (ApiError, MisfitError)
 
 
-def test_the_cache_is_bounded_and_keeps_fresh_entries():
-    outline, _ = read_request(dump(ask(human("x" * 20_000))))
-    cache = OutlineCache(50_000)
-    for key in "abc":
-        cache.put(key, outline, now=0)
-    assert [bool(cache.get(key)) for key in "abc"] == [True, True, False]
-    cache.put("c", outline, now=100)
-    assert [bool(cache.get(key)) for key in "abc"] == [False, True, True]
-    cache.expire(now=1000)
-    assert cache.size == 0
+def take_turns(cache, agents, start, **options):
+    """How many of the agents find their outline, when they ask one after another over a minute."""
+    outline, hits = read_request(dump(ask(human("x" * 20_000))))[0], 0
+    for agent in range(agents):
+        hits += cache.get(agent) is not None
+        cache.put(agent, outline, start + 60 * agent / agents, **options)
+        cache.expire(start + 60 * agent / agents)
+    return hits
+
+
+def test_a_full_cache_still_serves_as_many_agents_as_fit_and_lets_idle_ones_go():
+    cache = OutlineCache(2_100_000)
+    assert [take_turns(cache, 150, 60 * turn, is_kept=True) for turn in range(4)] == [0, 101, 101, 101]
+    assert cache.size <= cache.capacity
+    cache.touch(7, now=300)
+    cache.expire(now=400)
+    assert cache.get(7) and cache.size < 25_000
+
+
+def test_one_off_bodies_get_little_room_and_those_that_come_back_get_all():
+    cache = OutlineCache(2_100_000)
+    assert take_turns(cache, 100, 0, is_kept=False) == 0 and cache.size < 200_000
+    assert [take_turns(cache, 100, 60 * turn, is_kept=False) for turn in (1, 2)] == [6, 100]
