@@ -67,6 +67,12 @@ def test_the_users_profile_moves_into_the_body(config):
     assert "user_profile_id" not in sent(ask(), table(config)) | sent(ask(), table(VERTEX), user_profile=b"uprof_1")
 
 
+async def test_a_clients_profile_header_reaches_bedrock_in_the_body_alone(serve, upstream):
+    await (await serve(upstream, config=BEDROCK + KEY)).post(ask(), anthropic_user_profile_id="clients")
+    (seen,) = upstream.seen
+    assert seen.json["user_profile_id"] == "clients" and "anthropic-user-profile-id" not in seen.headers
+
+
 async def test_a_providers_own_profile_header_moves_too(serve, upstream):
     proxy = await serve(upstream, config=BEDROCK + KEY + 'headers = { Anthropic-User-Profile-Id = "operators" }')
     await proxy.post(ask(), anthropic_user_profile_id="clients")
