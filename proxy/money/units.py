@@ -30,7 +30,7 @@ def moment(at: int) -> datetime:
 
 def new_id(seconds: float) -> str:
     """An id begins with its request's time, so that the index on time finds it and ids sort by age."""
-    return f"sl_{micros(seconds):014x}{random.getrandbits(40):010x}"
+    return "sl_" + (micros(seconds) << 40 | random.getrandbits(40)).to_bytes(12).hex()
 
 
 def time_of(request_id: str) -> int | None:

@@ -4,9 +4,11 @@ import contextlib
 import os
 import tempfile
 from bisect import bisect_right
+from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import product
+from itertools import chain, product
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +20,9 @@ from proxy.messages.reasons import ADVISOR_DECISIONS
 from proxy.messages.repairs.rules import RULE_NAMES
 from proxy.messages.stream.pairing import EXCHANGE_OUTCOMES
 from proxy.money.cache import causes
+from proxy.money.units import dollars
+from proxy.money.usage import Pass
 from proxy.observe import record as labels
-from proxy.observe.entry import Tokens
 from proxy.observe.record import Record
 from proxy.routing.providers.formats import HEAL_CAUSES
 
@@ -62,11 +65,13 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
             "provider": _CONFIGURED,
             "model": (OTHER,),
             "role": ("executor", "advisor"),
-            "kind": labels.TOKEN_KINDS.values(),
+            "kind": labels.TOKEN_KINDS,
         },
     ),
 }
 _BY_KEY = [name for name, (_, choices) in _COUNTERS.items() if "key" in choices]  # `key` is their first label
+_OUTCOME_OF, _COUNTS_OF = attrgetter("provider", "lane", "outcome"), attrgetter("counts")
+_AMOUNTS_OF = attrgetter(*labels.TOKEN_KINDS, "cost")
 _WAITS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
 _OVERHEADS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5)
 
@@ -181,45 +186,48 @@ class Metrics:
             return counter.labels(OTHER, *label_values[1:]), self._counters_by_key[name].labels(*label_values)
         return (counter.labels(*label_values) if label_values else counter,)
 
-    def observe(self, records: Sequence[tuple[Record, list[Tokens]]]) -> None:
+    def observe(self, records: Sequence[Record]) -> None:
         """A batch is added up first, since each increment of a counter takes a lock."""
-        sums: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
-        for record, tokens in records:
-            sums["requests", (record.provider or OTHER, record.lane, record.outcome)] += 1
-            if record.key not in self._started_keys:
-                self._started_keys.add(record.key)
-                for name in _BY_KEY:
-                    self._start_series(name, record.key or OTHER)
-            for name, label_values, amount in record.counts:
-                sums[name, label_values] += amount
-            for spent in tokens:
-                spender = spent.provider, spent.model, spent.role
-                if spender not in self._spenders and spent.counts:
-                    spender = self._admit(record.owner, *spender)
-                for kind, amount in spent.counts.items():
-                    sums["tokens", (*spender, kind)] += amount
-        for (name, label_values), amount in sums.items():
-            self.count(name, label_values, amount)
-        _observe_all(self._duration, [record.seconds for record, _ in records])
-        _observe_all(self._first_byte, [record.first_byte for record, _ in records if record.first_byte is not None])
-        _observe_all(self._overhead, [record.overhead for record, _ in records if record.overhead is not None])
+        for key in {record.key for record in records} - self._started_keys:
+            self._started_keys.add(key)
+            for name in _BY_KEY:
+                self._start_series(name, key)
+        for (provider, lane, outcome), times in Tally(map(_OUTCOME_OF, records)).items():
+            self.count("requests", (provider or OTHER, lane, outcome), times)
+        for (name, label_values, amount), times in Tally(chain.from_iterable(map(_COUNTS_OF, records))).items():
+            self.count(name, label_values, amount * times)
+        passes: dict[tuple[int, str, str, str, str], list[Pass]] = defaultdict(list)
+        for record in records:
+            for one in record.bill.passes:
+                passes[record.owner, record.key, one.provider, one.model, one.role].append(one)
+        for spender, alike in passes.items():
+            self._count_passes(*spender, alike)
+        _observe_all(self._duration, [record.seconds for record in records])
+        _observe_all(self._first_byte, [record.first_byte for record in records if record.first_byte is not None])
+        _observe_all(self._overhead, [record.overhead for record in records if record.overhead is not None])
 
-    def model_label(self, model: str) -> str:
-        return model if model in self._models else OTHER
+    def _count_passes(self, owner: int, key: str, provider: str, model: str, role: str, passes: list[Pass]) -> None:
+        *tokens, cost = map(sum, zip(*map(_AMOUNTS_OF, passes), strict=True))
+        if (provider, model, role) not in self._spenders and any(tokens):
+            self._admit(owner, provider, model, role)
+        model = model if model in self._models else OTHER
+        for kind, amount in zip(labels.TOKEN_KINDS, tokens, strict=True):
+            if amount:
+                self.count("tokens", (provider, model, role, kind), amount)
+        self.count("cost_usd", (key or OTHER, provider, model), dollars(cost))
 
-    def _admit(self, owner: int, provider: str, model: str, role: str) -> tuple[str, str, str]:
+    def _admit(self, owner: int, provider: str, model: str, role: str) -> None:
         """Start a model's token series together, while there is room for another name."""
         if model not in self._models:
             is_listed, unlisted = model in self._listed, self._unlisted
             has_share = len(unlisted) < _MOST_UNLISTED and unlisted.count(owner) < _MOST_UNLISTED_EACH
             if not model or len(self._models) >= _MOST_MODELS or not (is_listed or has_share):
-                return provider, OTHER, role
+                return
             unlisted += [] if is_listed else [owner]
         self._models.add(model)
         self._spenders.add((provider, model, role))
-        for kind in labels.TOKEN_KINDS.values():
+        for kind in labels.TOKEN_KINDS:
             self.count("tokens", (provider, model, role, kind), 0)
-        return provider, model, role
 
     def render(self, *, by_key: bool = True) -> bytes:
         """Without `by_key` the page names no key: counters are summed under `other`, and budgets are left out."""

@@ -24,12 +24,7 @@ HEAL_OUTCOMES = ("healed", "failed")
 PAUSE_OUTCOMES = ("continued", "relayed-limit", "relayed-failure", "relayed-budget")
 FAULT_STAGES = ("advisor", "tool-search", "healing", "repair", "other")
 LIMITS = ("budget", "session-budget", "reserved", "requests", "tokens", "streams")
-TOKEN_KINDS = {
-    "input_tokens": "input",
-    "output_tokens": "output",
-    "cache_read_input_tokens": "cache_read",
-    "cache_creation_input_tokens": "cache_write",
-}
+TOKEN_KINDS = ("input", "output", "cache_read", "cache_write")
 
 
 class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib.util
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from proxy.money.units import clean, dollars, micros
 from proxy.observe.captures import Captures, check_folder
 from proxy.observe.entry import Entry, entry_of
 from proxy.observe.log import Log
-from proxy.observe.metrics import OTHER, Metrics
+from proxy.observe.metrics import Metrics
 from proxy.observe.record import Record
 from proxy.observe.redact import upstream_error
 
@@ -127,6 +126,8 @@ class Recorder:
             return
         row.can_wait = self._is_shared and not has_budget
         self.ledger.add(row)
+        if record.bill.guessed:
+            self._name_unpriced(record.bill.guessed)
         if not self._waiting:
             asyncio.get_running_loop().call_later(self._batch_seconds, self.flush)
         self._waiting.append((record, entry, line))
@@ -137,8 +138,7 @@ class Recorder:
         if not self._waiting:
             return
         (records, entries, lines), self._waiting = zip(*self._waiting, strict=True), []
-        self.metrics.observe([(record, entry.usage) for record, entry in zip(records, entries, strict=True)])
-        self._count_costs(records)
+        self.metrics.observe(records)
         self.log.requests(entries, list(lines))
         if self._spans is not None:
             self._spans.add(records, self._config)
@@ -178,18 +178,12 @@ class Recorder:
             record.first_byte,
         )
 
-    def _count_costs(self, records: Sequence[Record]) -> None:
-        costs: dict[tuple[str, str, str], int] = defaultdict(int)
-        for record in records:
-            for one in record.bill.passes:
-                costs[record.key, one.provider, one.model] += one.cost
-            for model in record.bill.guessed:
-                if model not in self._unpriced and len(self._unpriced) < _MOST_UNPRICED:
-                    self._unpriced.add(model)
-                    problem = "A model has no price, so its cost is a guess. Add it under [prices]"
-                    self.log.event("warning", problem, model=model)
-        for (key, provider, model), cost in costs.items():
-            self.metrics.count("cost_usd", (key or OTHER, provider, self.metrics.model_label(model)), dollars(cost))
+    def _name_unpriced(self, models: Sequence[str]) -> None:
+        for model in models:
+            if model not in self._unpriced and len(self._unpriced) < _MOST_UNPRICED:
+                self._unpriced.add(model)
+                problem = "A model has no price, so its cost is a guess. Add it under [prices]"
+                self.log.event("warning", problem, model=model)
 
     def fault(self, stage: str, error: BaseException) -> None:
         self.metrics.count("faults", (stage,))

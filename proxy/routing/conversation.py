@@ -2,6 +2,8 @@
 
 import hashlib
 
+from xxhash import xxh3_128_digest
+
 from proxy.messages.outline.model import Outline
 from proxy.messages.wire.splice import decode_items, edit_object, field
 
@@ -17,13 +19,24 @@ def conversation_id(outline: Outline, session: bytes, agent: bytes) -> bytes:
         return digest(session, agent)
     if outline.envelope.user_id or not outline.messages:
         return digest(outline.envelope.user_id.encode())
+    return _opening_digest(outline)
+
+
+def session_name(outline: Outline) -> str:
+    """For a request with no session header. One end user's conversations are different sessions."""
+    opening, user = _opening_digest(outline) if outline.messages else b"", outline.envelope.user_id
+    return (xxh3_128_digest(opening + user.encode()) if user else opening).hex()
+
+
+def _opening_digest(outline: Outline) -> bytes:
     first = outline.messages[0]
     if not first.conversation:
         # It is a marked block while it is also the last message, and may be a plain string afterwards.
         content = field(outline.body[first.start : first.end], "content")
-        blocks = map(bytes, decode_items(content)[:_MOST_BLOCKS]) if content.startswith(b"[") else ()
-        texts = [field(block, "text") or edit_object(block, cache_control=None) for block in blocks]
-        first.conversation = digest(*texts or [content] * len(first.blocks))
+        if content.startswith(b"["):
+            blocks = map(bytes, decode_items(content)[:_MOST_BLOCKS])
+            content = b",".join([field(block, "text") or edit_object(block, cache_control=None) for block in blocks])
+        first.conversation = xxh3_128_digest(content)
     return first.conversation
 
 

@@ -12,6 +12,6 @@ def test_a_batch_of_durations_counts_as_the_library_would_count_each():
     for record, seconds in zip(records, durations, strict=True):
         record.seconds = seconds
         expected.observe(seconds)
-    metrics.observe([(record, []) for record in reversed(records)])
+    metrics.observe(records[::-1])
     lines = {line for line in generate_latest(registry).splitlines() if not line.startswith(b"#")}
     assert len(lines) > 10 and lines <= set(metrics.render().splitlines())

@@ -105,6 +105,7 @@ class Message(Struct, gc=False):
     # Of the client's messages up to and including this one, so that a later turn need not go through them again.
     traits_so_far: int = 0
     blocks_so_far: int = 0
+    ttls_so_far: tuple[str, ...] = ()  # of their first few cache markers
     # Filled in on first use, and so kept for the conversation's later turns.
     digest: Any = None  # for the cache diagnosis
     memo: Any = None  # its translation
@@ -137,6 +138,7 @@ class Envelope(Struct):
     fallback_models: tuple[str | None, ...]  # `None` for one that the request leaves to the API
     max_tokens: int | None
     traits: int  # of `tools` and `system`
+    marker_ttls: tuple[str, ...] = ()  # of the cache markers outside the messages
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
     precedent: Any = None  # what the policies decided for the last turn

@@ -9,7 +9,17 @@ from msgspec import Raw, Struct
 from proxy.messages.errors import ApiError
 from proxy.messages.outline.blocks import Marker, read_message, read_system, read_tools, ttl_of
 from proxy.messages.outline.counts import MOST_BLOCKS, SMALLEST_BLOCK, check_counts, check_message_count
-from proxy.messages.outline.model import MARKED, REFERENCES, UNPAIRED, Envelope, Message, Outline, traits_of
+from proxy.messages.outline.model import (
+    MARKED,
+    REFERENCES,
+    UNPAIRED,
+    Block,
+    Envelope,
+    Message,
+    Outline,
+    Tool,
+    traits_of,
+)
 from proxy.messages.wire import nesting
 from proxy.messages.wire.splice import Member, decode_items, item_spans, scan_members, value_end
 from proxy.messages.wire.text import check_utf8, replace_lone_surrogates
@@ -18,6 +28,7 @@ _ARRAY_START = re.compile(rb"\[")
 _ARRAY_END = re.compile(rb"\s*+\]")
 _MOST_FIELDS = 1000
 _NULL = Raw(b"null")
+_COUNTED_MARKERS = 5  # one more than the API takes
 _MOST_DIGITS = 10
 _HAS_PARTS = MARKED | REFERENCES  # that a rule may have to edit one by one
 _COMMA = re.compile(rb"\s*+,")
@@ -146,6 +157,7 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
     lead, traits, blocks, waiting = (
         (last.end, last.traits_so_far, last.blocks_so_far, last.calls) if last else (spans[0][0], 0, 0, ())
     )
+    ttls = last.ttls_so_far if last else ()
     for raw, (start, end) in zip(raws, spans, strict=True):
         try:
             message = read_message(raw)
@@ -159,7 +171,9 @@ def _read_messages(raws: list[Raw], spans: list[tuple[int, int]], messages: list
             message.blocks_so_far = blocks = blocks + sum(
                 [len(b.inner_ttls) + len(b.references) for b in message.blocks]
             )
-        waiting = message.calls
+            if len(ttls) < _COUNTED_MARKERS:
+                ttls += tuple([ttl for block in message.blocks for ttl in (*block.inner_ttls, block.ttl) if ttl])
+        message.ttls_so_far, waiting = ttls, message.calls
         messages.append(message)
 
 
@@ -168,7 +182,7 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
     user_id = wire.metadata and wire.metadata.user_id
     tools, system = read_tools(wire.tools) if wire.tools else (), read_system(wire.system) if wire.system else ()
     limit = bytes(wire.max_tokens) if len(wire.max_tokens) < _MOST_DIGITS else b""
-    return Envelope(
+    envelope = Envelope(
         model=wire.model,
         stream=bool(wire.stream),
         tools=tools,
@@ -185,8 +199,12 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
         user_id=user_id if isinstance(user_id, str) else "",
         fallback_models=_fallback_models(wire.fallbacks) if wire.fallbacks else (),
         max_tokens=int(limit) if limit.isdigit() else None,
-        traits=traits_of(tools, system),
+        traits=traits_of(tools, system) if tools or system else 0,
     )
+    if envelope.ttl or envelope.traits & MARKED:
+        parts: tuple[Tool | Block | Envelope, ...] = (*tools, *system, envelope)
+        envelope.marker_ttls = tuple([part.ttl for part in parts if part.ttl])
+    return envelope
 
 
 def _is_side_call(wire: _WireRequest) -> bool:

@@ -22,9 +22,9 @@ class _Site(NamedTuple):
 
 
 def mend_cache_markers(draft: Draft) -> int:
-    sites = _sites(draft)
-    if len(sites) < 2:
+    if _are_surely_fine(draft):
         return 0
+    sites = _sites(draft)
     # An early message marker adds the least: a later one covers the same prefix.
     by_worth = sorted(sites, key=lambda site: site.member != "messages") if len(sites) > _MOST_MARKERS else []
     drops = dict.fromkeys(by_worth[:-_MOST_MARKERS], True)
@@ -48,6 +48,15 @@ def lift_inner_markers(draft: Draft) -> int:
         edits[place] = [bare if result.ttl else with_marker_of([part for part in parts if part.ttl][-1], bare)]
     edit_blocks(draft, edits)
     return len(edits)
+
+
+def _are_surely_fine(draft: Draft) -> bool:
+    """Whether the markers are few and alike, which the outline tells without a search."""
+    envelope, messages = draft.envelope, draft.outline.messages
+    if draft.messages is not messages or draft.system is not envelope.system or not messages:
+        return False
+    ttls = envelope.marker_ttls + messages[-1].ttls_so_far  # an edit of `tools` only moves or drops a marker
+    return len(ttls) <= _MOST_MARKERS and len(set(ttls)) <= 1
 
 
 def _sites(draft: Draft) -> list[_Site]:

@@ -47,6 +47,10 @@ _PLAIN_PROMPT = re.compile(
     rb'\{"role":"user","content":\[\{"(?:type":"text",'
     rb'|(?:type":"tool_result","tool_use_id":"[^"]*+"|tool_use_id":"[^"]*+","type":"tool_result"),"content":")'
 )
+_MARKED_ENDINGS = [
+    (b',"cache_control":{"type":"ephemeral"%b}}]}' % ttl, marker)
+    for ttl, marker in ((b"", UNTIMED), (b',"ttl":"1h"', ONE_HOUR))
+]
 _REPLY_TAGS = [_TAG.pack(OPENS | ASSISTANT, positions) for positions in range(_MOST_POSITIONS + 1)]
 _TEXT_TAG, _RESULT_TAG, _TOOL_TAG = (_TAG.pack(OPENS | flags, 1) for flags in (USER, USER | RESULT, 0))
 
@@ -86,7 +90,11 @@ def pack_messages(messages: Sequence[Message], body: bytes, *, is_spaced: bool) 
     view = memoryview(body)
     for message in [message for message in messages if not message.digest]:
         start, blocks, tag = message.start, message.blocks, b""
-        if message.raw is None and not message.traits & m.MARKED:
+        is_marked = message.traits & m.MARKED
+        if is_marked and message.raw is None and (pieces := _pack_marked_prompt(message, body)):
+            message.digest = pieces
+            continue
+        if message.raw is None and not is_marked:
             if message.role == "assistant":
                 if len(blocks) <= _MOST_POSITIONS and body.startswith(_PLAIN_REPLY, start):
                     tag = _REPLY_TAGS[_reply_positions(message)]
@@ -132,6 +140,16 @@ def marker_flags(marker: Any) -> int:
 def _reply_positions(message: Message) -> int:
     """Count a reply's look-back positions. Its calls stand together, and so take one position."""
     return len(message.blocks) - len(message.calls) + 1 if message.calls else len(message.blocks)
+
+
+def _pack_marked_prompt(message: Message, body: bytes) -> bytes:
+    """The piece of a turn's usual last message, whose one block is plain but for a marker at its end; else nothing."""
+    if len(message.blocks) == 1 and message.blocks[0].ttl and _PLAIN_PROMPT.match(body, message.start):
+        for ending, marker in _MARKED_ENDINGS:
+            if body.endswith(ending, message.start, message.end):
+                plain = body[message.start : message.end - len(ending)] + b"}]}"
+                return _LAYOUT.pack(OPENS | USER | marker | (RESULT if message.answers else 0), 1, digest(plain))
+    return b""
 
 
 def _pack_message(message: Message, source: Buffer, is_spaced: bool) -> bytes:

@@ -170,18 +170,28 @@ class Ledger:
     def _write_batch(self, number: int, rows: list[Row], db: Database) -> tuple[list[Exception], list[Row]]:
         """Returns the bugs that it met, and the rows that the store would not take."""
         faults: list[Exception] = []
+        try:
+            with db.transaction():
+                if self._claim(db, number):
+                    _diagnose(db, rows, faults)
+                    write_rows(db, [row for row in rows if not row.waits])
+            return faults, []
+        except (UnavailableError, RefusedError):
+            raise
+        except Exception as error:
+            faults.append(error)
+        # One odd row must not cost the others.
         with db.transaction():
-            claim = """INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT (writer)
-                DO UPDATE SET batch = excluded.batch, at = excluded.at WHERE writers.batch < excluded.batch"""
-            if not db.execute(claim, (self._name, number, micros(time.time()))):
-                return [], []
-            if _attempt(_diagnose_and_write, db, rows, faults):
+            if not self._claim(db, number):
                 return faults, []
-            # A bug in the diagnosis must not cost the rows, nor one odd row the others.
-            for row in rows:
-                row.waits = False
-            refused = [row for row in rows if not _attempt(write_rows, db, [row], [])]
-        return faults, refused
+            _diagnose(db, rows, [])
+            return faults, [row for row in rows if not (row.waits or _attempt(write_rows, db, [row], []))]
+
+    def _claim(self, db: Database, number: int) -> bool:
+        """False if this batch is in already."""
+        claim = """INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT (writer)
+            DO UPDATE SET batch = excluded.batch, at = excluded.at WHERE writers.batch < excluded.batch"""
+        return bool(db.execute(claim, (self._name, number, micros(time.time()))))
 
     def _expire(self, db: Database) -> bool:
         """False if more is left to delete."""
@@ -199,11 +209,13 @@ def _in_transaction(job: Job[T], db: Database) -> T:
         return job(db)
 
 
-def _diagnose_and_write(db: Database, rows: list[Row]) -> None:
+def _diagnose(db: Database, rows: list[Row], faults: list[Exception]) -> None:
+    """A bug in the diagnosis must not cost the rows."""
     for row in rows:
         row.waits = False
-    recent_turns.find_misses(db, rows)
-    write_rows(db, [row for row in rows if not row.waits])
+    if not _attempt(recent_turns.find_misses, db, rows, faults):
+        for row in rows:
+            row.waits = False
 
 
 def _attempt(
