@@ -1,12 +1,20 @@
 """What a request cost: every pass of every attempt, each at its own model's price."""
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from proxy.money.prices import Price, Prices
 from proxy.money.units import nanos
 from proxy.money.usage import Pass, Usage
 
 _MOST_STATED_USD = 1e6  # keeps a host's nonsense within the ledger's integers
+
+
+class CacheUse(Struct, gc=False):
+    """What a turn found in the prompt cache, and what it left there."""
+
+    first: Pass
+    last: Pass
+    price: Price  # of `first`
 
 
 class Bill(Struct, gc=False):
@@ -18,10 +26,7 @@ class Bill(Struct, gc=False):
     budgeted: int = 0  # of both, what did not go on the caller's own credential
     is_estimated: bool = False
     guessed: tuple[str, ...] = ()  # the models that have no price of their own
-    # The turn's use of the cache, once the executor has answered.
-    first: Pass = field(default_factory=Pass)
-    last: Pass = field(default_factory=Pass)
-    price: Price | None = None  # of `first`
+    cache: CacheUse | None = None  # once the executor has answered
 
     @property
     def tokens(self) -> int:
@@ -50,7 +55,6 @@ class Bill(Struct, gc=False):
             self.unpriced += one.unpriced
             self.budgeted += 0 if one.is_own else amount
         self.passes += usage.passes
-        if usage.is_answered and not usage.is_advisor:
-            self.last = usage.last
-            if self.price is None:
-                self.first, self.price = usage.first, first_price
+        if usage.is_answered and not usage.is_advisor and first_price is not None:
+            self.cache = self.cache or CacheUse(usage.first, usage.last, first_price)
+            self.cache.last = usage.last

@@ -156,10 +156,11 @@ class Budgets:
         for account in reservation.accounts:
             account.reserved -= freed
             if is_from_spare or freed < 0:
-                account.spare = min(account.spare + freed, account.share)
+                spare = account.spare + freed
+                account.spare = spare if spare < account.share else account.share
             if not is_from_spare or freed < 0 or account.spare < account.share // 2:
                 self._wanted.set()
-        reservation.amount, reservation.from_spare = amount, min(reservation.from_spare, amount)
+        reservation.amount, reservation.from_spare = amount, amount if is_from_spare and freed >= 0 else 0
 
     def settle(self, reservation: Reservation, cost: int) -> None:
         """Release the reservation and add the cost.

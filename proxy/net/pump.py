@@ -170,20 +170,41 @@ def _hex_value(digit: cython.char) -> cython.int:
     return digit - ord("a") + 10 if ord("a") <= digit <= ord("f") else -1
 
 
+def skip_deltas(events: bytes, start: cython.Py_ssize_t) -> cython.Py_ssize_t:
+    """Where the run of deltas at `start` ends, in events whose lines end in LF."""
+    first: cython.p_const_char = events
+    at: cython.p_const_char = first + min(max(start, 0), len(events))
+    after: cython.p_const_char = at
+    while after:
+        at = after
+        after = _skip_delta(at, first + len(events))
+    return at - first
+
+
 @cython.cfunc
 @cython.exceptval(check=False)
 def _count_deltas(at: cython.p_const_char, end: cython.p_const_char) -> cython.Py_ssize_t:
-    """Zero unless all from `at` to `end` is deltas, each with one line of data."""
+    """Zero unless all from `at` to `end` is deltas."""
     count: cython.Py_ssize_t = 0
     if memchr(at, ord("\r"), end - at):
         return 0
     while at < end:
-        if end - at < _DELTA_LENGTH + 2 or memcmp(at, _DELTA, _DELTA_LENGTH):
+        at = _skip_delta(at, end)
+        if not at:
             return 0
-        at += _DELTA_LENGTH
-        at = cython.cast(cython.p_const_char, memchr(at, ord("\n"), end - at - 1))
-        if not at or at[1] != ord("\n"):
-            return 0
-        at += 2
         count += 1
     return count
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _skip_delta(at: cython.p_const_char, end: cython.p_const_char) -> cython.p_const_char:
+    """Null unless a delta with one line of data starts at `at`."""
+    if end - at < _DELTA_LENGTH + 2 or memcmp(at, _DELTA, _DELTA_LENGTH):
+        return cython.NULL
+    at += _DELTA_LENGTH
+    at = cython.cast(cython.p_const_char, memchr(at, ord("\n"), end - at - 1))
+    if not at or at[1] != ord("\n"):
+        return cython.NULL
+    return at + 2

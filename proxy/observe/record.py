@@ -48,8 +48,6 @@ class Record(Struct, gc=False):
     started: float  # on the monotonic clock
     time: float
     method: str = "POST"
-    key: str = ""
-    team: str = ""
     owner: int = 0  # tells callers apart within this process, also where there are no keys
     session: str = ""
     agent: str = ""
@@ -57,6 +55,8 @@ class Record(Struct, gc=False):
     user_agent: str = ""
     traceparent: str = ""
     tracestate: str = ""
+    key: str = ""
+    team: str = ""
     model: str = ""
     max_tokens: int | None = None
     streams: bool = False

@@ -7,6 +7,7 @@ from xxhash import xxh3_128_digest
 from proxy.messages.outline.model import Outline
 from proxy.messages.wire.splice import decode_items, edit_object, field
 
+_USUAL_OPENING = b'{"role":"user","content":"'
 _MOST_BLOCKS = 1000  # of a first message that name its conversation
 
 
@@ -32,7 +33,9 @@ def _opening_digest(outline: Outline) -> bytes:
     first = outline.messages[0]
     if not first.conversation:
         # It is a marked block while it is also the last message, and may be a plain string afterwards.
-        content = field(outline.body[first.start : first.end], "content")
+        message = outline.body[first.start : first.end]
+        is_usual = message.startswith(_USUAL_OPENING) and message.endswith(b'"}')
+        content = message[len(_USUAL_OPENING) - 1 : -1] if is_usual else field(message, "content")
         if content.startswith(b"["):
             blocks = map(bytes, decode_items(content)[:_MOST_BLOCKS])
             content = b",".join([field(block, "text") or edit_object(block, cache_control=None) for block in blocks])

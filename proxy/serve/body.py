@@ -16,13 +16,20 @@ from proxy.serve.exchange import Exchange
 _SHARE_BEFORE_TRUST = 8
 
 
+def whole_body(exchange: Exchange) -> bytes | None:
+    """Return a plain body that has already arrived whole."""
+    if b"content-encoding" in exchange.caller.named or not exchange.request.content.is_eof():
+        return None
+    whole = exchange.connection.whole_body()
+    _check_size(exchange, len(whole), exchange.body_room.resize(len(whole)))
+    return whole
+
+
 async def read_body(exchange: Exchange) -> bytes:
+    if (whole := whole_body(exchange)) is not None:
+        return whole
     content, named = exchange.request.content, exchange.caller.named
     encoding = named.get(b"content-encoding")
-    if encoding is None and content.is_eof():
-        whole = exchange.connection.whole_body()
-        _hold(exchange, len(whole))
-        return whole
     length = int(named.get(b"content-length", 0))
     _check_size(exchange, length, exchange.body_room.fits(length))
     if encoding is not None and (encoding := encoding.strip().lower()) != b"identity":
@@ -72,7 +79,9 @@ async def _inflated(exchange: Exchange, encoding: bytes) -> bytes:
 
 
 def invite_body(exchange: Exchange) -> None:
-    if b"expect" in exchange.caller.named and exchange.request.version >= (1, 1):
+    """Not one that has all come: its client may have half-closed, and been sent the start of the status line."""
+    request = exchange.request
+    if b"expect" in exchange.caller.named and request.version >= (1, 1) and not request.content.is_eof():
         exchange.connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 

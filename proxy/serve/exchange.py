@@ -48,14 +48,14 @@ class Exchange(Context):
             path,
             time.monotonic(),
             now,
-            method=request.method,
-            owner=who.owner,
-            session=who.session,
-            agent=who.agent,
-            address=connection.address,
-            user_agent=who.user_agent,
-            traceparent=who.traceparent,
-            tracestate=who.tracestate,
+            request.method,
+            who.owner,
+            who.session,
+            who.agent,
+            connection.address,
+            who.user_agent,
+            who.traceparent,
+            who.tracestate,
         )
         Context.__init__(self, runtime, who.caller, who.scope or UNLIMITED, record)
         self.reply = Reply(request, connection, may_keep=not runtime.is_leaving)
@@ -71,7 +71,15 @@ class Exchange(Context):
         self.connection.begin(self.request.content)
         self.runtime.open.add(self)
         try:
-            await self._answer(serve, is_traffic)
+            try:
+                if is_traffic:
+                    self._admit()
+                    if self.ticket is not None and self.ticket.is_rated:
+                        await self.ticket.enter()
+                await serve(self)
+            except (Exception, asyncio.CancelledError) as error:
+                if not self._answer_with(error):
+                    raise
             if self.connection.is_behind:
                 self.body_room.resize(0)
                 self.hold_answer(self.client.unsent)
@@ -119,24 +127,20 @@ class Exchange(Context):
             timed.tick(now)
         self.client.ping_if_silent(now, settings.ping_seconds - TICK_SECONDS)
 
-    async def _answer(self, serve: Handler, is_traffic: bool) -> None:
-        try:
-            if is_traffic:
-                self._admit()
-                if self.ticket is not None and self.ticket.is_rated:
-                    await self.ticket.enter()
-            await serve(self)
-        except ApiError as refusal:
-            self._refuse(refusal)
-        except asyncio.CancelledError:
-            if (error := self._interruption) is None or not self._is_own_interruption():
-                raise
+    def _answer_with(self, error: BaseException) -> bool:
+        """Tell the client what stopped its request. False if that was its own leaving."""
+        if isinstance(error, asyncio.CancelledError):
+            if (interruption := self._interruption) is None or not self._is_own_interruption():
+                return False
+            self._refuse(interruption)
+        elif isinstance(error, ApiError):
             self._refuse(error)
-        except ConnectionError:
+        elif isinstance(error, ConnectionError):
             self.reply.abort()
-        except Exception as fault:
-            self.runtime.recorder.fault("other", fault)
+        else:
+            self.runtime.recorder.fault("other", error)
             self._refuse(ApiError(500, "Seamline failed while serving this request. Its log says where."))
+        return True
 
     def _admit(self) -> None:
         runtime, record, caller = self.runtime, self.record, self.caller

@@ -104,7 +104,7 @@ def test_a_new_claude_model_is_estimated_at_its_familys_newest_price(model, cost
 def test_any_other_model_with_no_price_counts_only_against_budgets():
     total = billed("llama", used(1000, 1000))
     assert (total.cost, total.unpriced, total.budgeted, total.is_estimated) == (0, 24_000_000, 24_000_000, True)
-    assert total.price.lost(1000, total.first) == 0
+    assert total.cache.price.lost(1000, total.cache.first) == 0
 
 
 def test_a_hosts_stated_cost_stands_in_for_a_missing_price_only():

@@ -9,11 +9,18 @@ from proxy.config.checks import check_exposure
 from proxy.config.clouds import BEDROCK, endpoint_of
 from proxy.config.problems import ConfigError
 from proxy.config.schema import CLOUD_AUTHS, Config, Key
+from proxy.net.compiled import RELAY
 from proxy.routing.providers.base import Provider
 from proxy.routing.providers.credentials import credential_for
 from proxy.routing.providers.identities import IDENTITIES, MissingCredentialError
 from proxy.routing.providers.model_ids import geography
 from proxy.routing.table import RoutingTable
+
+_WITHOUT_KEYS = {
+    True: "every caller gets 401",
+    False: "any caller is served",
+    None: "any caller is served, unless the ledger shows that a client key was ever used",
+}
 
 
 @app.command()
@@ -27,6 +34,8 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     if source.path and not tomllib.loads(source.read()):
         print(f"{source.path} is empty, but for any comments, so the defaults apply.")
     print(f"{source.path or 'The built-in config'} is valid. It listens on {config.server.host}:{config.server.port}.")
+    slower = "" if RELAY == "compiled" else ". Install with a C compiler at hand, and a stream takes less CPU"
+    print(f"The relay is {'compiled' if RELAY == 'compiled' else 'plain Python'}{slower}.")
     _section("Providers", {name: _describe(destination) for name, destination in table.providers.items()})
     if geographies := _geographies(config):
         _section("Bedrock geographies", geographies)
@@ -46,7 +55,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     keys = {name: _describe_key(key) for name, key in config.keys.items()}
     _section(
         "Client keys",
-        keys or {"none": "every caller gets 401" if config.server.require_key else "any caller is served"},
+        keys or {"none": _WITHOUT_KEYS[config.server.require_key]},
     )
     advisor = config.advisor
     if advisor.mode != "off":

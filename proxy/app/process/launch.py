@@ -29,6 +29,7 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Server
 from proxy.config.urls import Origin, parse_url
 from proxy.money.ledger.store import Store
+from proxy.net.compiled import RELAY
 from proxy.net.dial import Dialer
 from proxy.observe import stderr
 from proxy.observe.log import Log
@@ -179,6 +180,7 @@ def _announce(log: Log, config: Config, sock: socket.socket, *, console: bool) -
         f"Seamline {__version__} listening on {scheme}://{Origin(False, host, port).address}",
         upstream=parse_url(default.base_url).shown if default else None,
         workers=settings.workers,
+        relay=RELAY,
         ledger="PostgreSQL"
         if Store(str(settings.ledger)).is_postgres
         else settings.ledger,  # a URL may hold a password

@@ -183,11 +183,11 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
     tools, system = read_tools(wire.tools) if wire.tools else (), read_system(wire.system) if wire.system else ()
     limit = bytes(wire.max_tokens) if len(wire.max_tokens) < _MOST_DIGITS else b""
     envelope = Envelope(
-        model=wire.model,
-        stream=bool(wire.stream),
-        tools=tools,
-        system=system,
-        ttl=ttl_of(wire.cache_control),
+        wire.model,  # with any more keywords, Python would pass them all through a dict
+        bool(wire.stream),
+        tools,
+        system,
+        ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
         is_side_call=_is_side_call(wire),
         has_resumption=wire.resumption is not None and wire.resumption.type != "disabled",

@@ -5,6 +5,7 @@ such, as JSON, or from a translator, so there is one pairing check and one way t
 """
 
 import re
+from collections.abc import Callable
 
 from proxy.messages.stream.message import MESSAGE_STOP, Json, as_object, merge_usage
 from proxy.messages.stream.pairing import Pairing, Watch
@@ -78,21 +79,24 @@ class Joiner:
         """What a later leg must carry on from the ending that is held back."""
         return {"container": self._container, "stop_details": self.spend.ending.get("stop_details")}
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes, skip_deltas: Callable[[bytes, int], int] | None = None) -> bytes:
+        """`skip_deltas` finds the end of a run of deltas, if there is a quicker way than the pattern."""
         events = self._buffer.feed(data)
         blocks, out, runs = self.blocks, [], []
         start, size, is_usual = 0, len(events), CR not in events
         while start < size and self.error is None:
-            found = _NEXT.match(events, start) if is_usual and blocks.is_plain and not self.is_held else None
-            kind = found and found.lastindex
-            if found is None or self.is_ended:
+            is_plain = is_usual and blocks.is_plain and not (self.is_held or self.is_ended)
+            if is_plain and skip_deltas is not None and (end := skip_deltas(events, start)) > start:
+                runs.append(raw := events[start:end])
+                out.append(raw)
+            elif not (is_plain and (found := _NEXT.match(events, start))):
                 raw, data = next_event(events, start)
                 out.append(self._on_event(raw, data))
-            elif kind == _USUAL_EVENT:
-                out.append(self._on_event(raw := found[0], found[kind]))
+            elif (kind := found.lastindex) == _USUAL_EVENT:
+                out.append(self._on_event(raw := found[0], found[_USUAL_EVENT]))
             elif kind == _QUIET_RUN:
-                out.append(raw := found[0])
-                runs.append(raw)
+                runs.append(raw := found[0])
+                out.append(raw)
             else:
                 self.has_content = self.spend.has_output = True
                 out.append(blocks.start_text(int(found[_TEXT_START]), raw := found[0]))

@@ -63,9 +63,9 @@ def message_events(message: Json) -> Iterator[bytes]:
 def merge_usage(usage: Json, update: object) -> None:
     """A `message_delta`'s counts are cumulative, and a null leaves the earlier value."""
     if isinstance(update, dict):
-        usage.update(
-            {name: value for name, value in update.items() if value is not None} if None in update.values() else update
-        )
+        for name, value in update.items():
+            if value is not None:
+                usage[name] = value
 
 
 def assemble(events: bytes) -> Json:

@@ -58,9 +58,6 @@ class LegUsage(Struct):
         return [entry | counts | ({"cache_creation": breakdown} if breakdown else {})]
 
 
-Spend = LegUsage
-
-
 def total_usage(spends: Sequence[LegUsage]) -> Json:
     """As the API reports it: the top level sums the executor's passes, and only `iterations` shows the Advisor."""
     total: Json = {}

@@ -17,8 +17,6 @@ _SCALAR = re.compile(_STRING + rb'|[^\s,\]}\[{"]++')
 _TOKEN = re.compile(_STRING + rb"|([\[{])|([\]}])")
 # A key, and its value if that is short and plain, as most are.
 _MEMBER = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb')\s*+:\s*+("[^"\\]{0,80}+"|[-+.\w]*+)')
-# The same for a simple key in compact JSON, in a third of the time.
-_USUAL_MEMBER = re.compile(rb'[{,]("[a-z_]*+"):("[^"\\]{0,80}+"|[0-9a-z]++(?=[,}])|(?=[\[{]))')
 _ITEM_LEAD = re.compile(rb"\s*+[\[,]\s*+")
 
 _BACKSLASH = ord("\\")  # `in` finds a number several times faster than one byte
@@ -56,7 +54,7 @@ def scan_members(source: bytes, find_end: Callable[[str, int], int], most: float
     """An object's members in order, repeats included. `find_end` is given a key and its value's start."""
     members: list[Member] = []
     position = 0
-    while len(members) <= most and (found := _USUAL_MEMBER.match(source, position) or _MEMBER.match(source, position)):
+    while len(members) <= most and (found := _MEMBER.match(source, position)):
         quoted = found[1]
         key = msgspec.json.decode(quoted) if _BACKSLASH in quoted else quoted[1:-1].decode()
         start, position = found.span(2)

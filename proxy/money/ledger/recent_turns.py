@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from proxy.config.schema import MB
+from proxy.money.bills import CacheUse
 from proxy.money.cache import predecessor
 from proxy.money.cache.diagnose import diagnose
 from proxy.money.cache.fingerprint import Fingerprint
@@ -91,15 +92,16 @@ def find_misses(db: Database, rows: Sequence[Row]) -> None:
     reading: set[str] = set()
     recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
     for row, turn in turns:
-        kept, first, last = threads[turn.thread], row.bill.first, row.bill.last
-        if row.bill.price is None or (not turn.has_tools and any(old.has_tools for old in kept)):
+        kept, use = threads[turn.thread], row.bill.cache
+        if use is None or (not turn.has_tools and any(old.has_tools for old in kept)):
             continue  # never answered, or a hook or another call on the side
+        first, last = use.first, use.last
         if turn.is_automatic and first.cache_read and turn.provider not in reading:
             reading.add(turn.provider)
             db.insert("caching_providers", [(turn.provider,)], "ON CONFLICT DO NOTHING")
         if first.may_have_missed:
             row.waits = row.can_wait and row.at > recently
-            row.miss = None if row.waits else _find_miss(db, row, turn, kept, sessions)
+            row.miss = None if row.waits else _find_miss(db, row, turn, use, kept, sessions)
         _keep(row, turn, kept, last.prompt if turn.is_automatic else last.cache_read + last.cache_write)
     _save(db, threads)
 
@@ -129,19 +131,21 @@ def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
     return threads
 
 
-def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], sessions: _Sessions) -> Miss | None:
-    first, price = row.bill.first, row.bill.price
+def _find_miss(
+    db: Database, row: Row, turn: Fingerprint, use: CacheUse, kept: list[_Kept], sessions: _Sessions
+) -> Miss | None:
+    first, price = use.first, use.price
     if any(old.id != row.id for old in kept):
-        earlier = _candidates(row, turn, kept)
+        earlier = _candidates(row, turn, use, kept)
         turns = _read_turns(db, earlier)
         chosen = predecessor.choose(turns, turn, is_whole_thread=len(kept) < _SLOTS) if turns else None
     elif row.session and predecessor.has_history(turn):
-        earlier = _candidates(row, turn, sessions.turns_of(row))
+        earlier = _candidates(row, turn, use, sessions.turns_of(row))
         turns = _read_turns(db, earlier)
         chosen = predecessor.choose_trimmed(turns, turn)
     else:
         return None
-    if chosen is None or price is None or not (tokens := first.lost(earlier[chosen].cached)):
+    if chosen is None or not (tokens := first.lost(earlier[chosen].cached)):
         return None
     before = turns[chosen]
     if before.is_automatic and not db.query("SELECT 1 FROM caching_providers WHERE provider = ?", (before.provider,)):
@@ -153,9 +157,9 @@ def _find_miss(db: Database, row: Row, turn: Fingerprint, kept: list[_Kept], ses
     return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, price.lost(tokens, first))
 
 
-def _candidates(row: Row, turn: Fingerprint, kept: Sequence[_Kept]) -> list[_Kept]:
+def _candidates(row: Row, turn: Fingerprint, use: CacheUse, kept: Sequence[_Kept]) -> list[_Kept]:
     """The turns that this one may continue, newest first. There are none if it would be a miss after none of them."""
-    lost = row.bill.first.lost
+    lost = use.first.lost
     if not any(lost(old.cached) for old in kept) or (not turn.has_tools and any(old.has_tools for old in kept)):
         return []
     # An entry can be read only once its writer's answer has begun.

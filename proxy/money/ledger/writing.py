@@ -93,7 +93,10 @@ def _sum(amounts: Sequence[Amounts]) -> Amounts:
 
 
 def _session(parts: Sequence[tuple[Row, bool, Amounts]]) -> tuple[Any, ...]:
-    last = parts[0][0]
+    last, is_own, amounts = parts[0]
+    if len(parts) == 1:
+        names = last.session, last.key, last.team, last.model, last.outcome
+        return (*names, last.status, last.at, last.at, amounts[_COST] if is_own else 0, *amounts)
     first_at, own_cost = last.at, 0
     for row, is_own, amounts in parts:
         if row.at >= last.at:

@@ -136,8 +136,8 @@ def plan_attempt(
     job, outline, provider = _Job(ask, table, target, lessons, so_far, observer), ask.outline, target.provider
     job.model = provider.model_id(target.model)
     if not (lessons or so_far is not None or observer or ask.lone_surrogates):
-        traits = outline.messages[-1].traits_so_far & DECIDING_TRAITS if outline.messages else 0
-        traits |= outline.envelope.traits & DECIDING_TRAITS
+        history = outline.messages[-1].traits_so_far if outline.messages else 0
+        traits = history & DECIDING_TRAITS, outline.envelope.traits & DECIDING_TRAITS
         caller = ask.scope, ask.betas, ask.user_agent, ask.may_inject, ask.counts_tokens
         job.case = table, target, outline.envelope.model, outline.envelope.continues_thread, traits, caller
     precedent = ask.precedent

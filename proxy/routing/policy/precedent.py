@@ -35,6 +35,5 @@ def can_stand(draft: Draft, ruling: Ruling, reasons: list[str]) -> bool:
         or draft.system is not draft.envelope.system
         or (has_advisor and draft.traits & _ASKED_ABOUT and not ruling.forwards)  # a later block may have to go
         or ruling.allowance is not None  # which shrinks with each use
-        or (ruling.decision is not None and not ruling.forwards and not ruling.is_declared)
         or SEARCH_EXPANDED in reasons  # which loads the tools that the history calls
     )

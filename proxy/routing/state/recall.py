@@ -7,7 +7,7 @@ import msgspec
 from proxy.messages.outline.model import Outline
 from proxy.messages.repairs.healing import NO_LESSONS, Lessons
 from proxy.routing.choice import Reach, by_rendezvous, is_in_tool_loop
-from proxy.routing.conversation import digest, preamble_digest
+from proxy.routing.conversation import conversation_id, digest, preamble_digest
 from proxy.routing.state.memory import ON_ITS_CREDENTIAL, Memory, read_lessons
 from proxy.routing.table import Route, Target
 
@@ -20,7 +20,8 @@ class Recall(msgspec.Struct, gc=False):
     memory: Memory
     key: str  # the client key's name, if there are keys
     credential: bytes  # the caller's own
-    conversation: bytes
+    session: bytes  # the headers that name the conversation, if they came
+    agent: bytes
     counts_tokens: bool
     _home: Target | None = None  # where the conversation belongs, if there is a choice
     _pin_key: str = ""
@@ -29,13 +30,14 @@ class Recall(msgspec.Struct, gc=False):
         """Put the pinned target first and cooling ones last, where they are still tried if nothing else works."""
         if len(targets) == 1:
             return targets
+        conversation = conversation_id(outline, self.session, self.agent)
         if route.balanced:
-            targets = by_rendezvous(targets, self.conversation)
+            targets = by_rendezvous(targets, conversation)
         envelope, cooldowns = outline.envelope, self.memory.cooldowns
         # A thread's later requests may leave out `system` and `tools`.
         preamble = b"" if envelope.has_thread else preamble_digest(outline)
         self._home = targets[0]
-        self._pin_key = self._owned(digest(self._account, route.name.encode(), self.conversation, preamble))
+        self._pin_key = self._owned(digest(self._account, route.name.encode(), conversation, preamble))
         pinned = self.memory.pins.get(self._pin_key)
         if envelope.continues_thread:  # only the target that holds the thread can continue it
             return [next((target for target in targets if target.name.encode() == pinned), targets[0])]
@@ -64,7 +66,14 @@ class Recall(msgspec.Struct, gc=False):
         return NO_LESSONS
 
     def lesson_key(self, target: Target, outline: Outline) -> str:
-        return self._owned(digest(self._account, target.name.encode(), self.conversation, preamble_digest(outline)))
+        return self._owned(
+            digest(
+                self._account,
+                target.name.encode(),
+                conversation_id(outline, self.session, self.agent),
+                preamble_digest(outline),
+            )
+        )
 
     def remember(self, lesson_key: str, lessons: Lessons) -> None:
         """Store the lessons, unless they come from `count_tokens`, which refuses things that a turn may send."""

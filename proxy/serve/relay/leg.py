@@ -11,6 +11,7 @@ from proxy.messages.wire.headers import EVENT_STREAM, JSON, Headers
 from proxy.messages.wire.inflate import ENCODINGS, Inflater
 from proxy.messages.wire.sse import EventTooLargeError, next_event
 from proxy.messages.wire.text import read_object
+from proxy.net import compiled
 from proxy.net.upstream import Connection, UpstreamError
 from proxy.routing.providers.base import Decoder
 from proxy.routing.table import Target
@@ -190,7 +191,7 @@ class Leg:
             raise EventTooLargeError
 
     def _deliver(self, joiner: Joiner, events: bytes, *, flush: bool) -> None:
-        events = joiner.feed(events)
+        events = joiner.feed(events, compiled.pump.skip_deltas if compiled.pump else None)
         if not self.is_committed:
             if not joiner.has_content and not (self._peeks and events):
                 self._wait(events)

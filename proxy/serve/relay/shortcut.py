@@ -9,7 +9,7 @@ from proxy.routing.providers.base import Decoder
 from proxy.serve.relay.client import ClientStream
 
 _LONGEST_READ = 1024  # a longer one goes to the parser
-# How such a chunk begins, by its whole length. Where no chunk has that length, something too long for a read of it.
+# `_STARTS[n]` starts an n-byte chunk that holds one delta. Other lengths get a filler that no read can match.
 _STARTS = [bytes(_LONGEST_READ)] * _LONGEST_READ
 for _size in range(len(b"event: content_block_delta\ndata: \n\n"), _LONGEST_READ - len(b"fff\r\n\r\n")):
     _STARTS[len(b"%x\r\n\r\n" % _size) + _size] = b"%x\r\nevent: content_block_delta\ndata: " % _size

@@ -4,7 +4,7 @@ from proxy.messages.errors import Limited
 from proxy.messages.outline.read import MisfitError
 from proxy.routing.policy.plan import Ask
 from proxy.routing.table import Route
-from proxy.serve.body import read_body
+from proxy.serve.body import read_body, whole_body
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream
 from proxy.serve.relay.results import Failure, Paused, Refused, Result, WantsAdvice
@@ -52,9 +52,8 @@ async def _open(exchange: Exchange) -> Turn | None:
 
     This is a separate function so that no local variable keeps the body during the stream.
     """
-    is_uploading = not exchange.request.content.is_eof()
-    body = await read_body(exchange)
-    if is_uploading:
+    if (body := whole_body(exchange)) is None:
+        body = await read_body(exchange)
         await exchange.admit_again()
     try:
         return Turn(exchange, exchange.client, *await read_ask(exchange, body))

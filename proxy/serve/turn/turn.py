@@ -6,7 +6,7 @@ from typing import Self
 from proxy.messages.errors import ApiError, Limited
 from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE
 from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
-from proxy.routing.conversation import conversation_id, session_name
+from proxy.routing.conversation import session_name
 from proxy.routing.policy.plan import Ask
 from proxy.routing.state.recall import Recall
 from proxy.routing.table import Route, Target
@@ -41,8 +41,7 @@ class Turn:
         # A credential that is only relayed is never used for the proxy's own Advisor.
         self._is_own = default is not None and exchange.is_on_own_credential(default) and (is_clients or not record.key)
         credential = b" ".join(caller.credentials)
-        conversation = conversation_id(ask.outline, caller.session, caller.agent)
-        self._recall = Recall(runtime.memory, record.key, credential, conversation, ask.counts_tokens)
+        self._recall = Recall(runtime.memory, record.key, credential, caller.session, caller.agent, ask.counts_tokens)
         self.targets = self._recall.order(
             route, allowed_targets(route, ask.scope, ask.outline), ask.outline, self._is_own
         )

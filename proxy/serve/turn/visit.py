@@ -75,7 +75,8 @@ class Visit:
         self._exchange, self._client, self._retention, self._recall = exchange, client, retention, recall
         self.target, self._delays_commit, self._is_own = target, delays_commit, is_own
         outline = retention.ask.outline
-        self._is_large = len(outline.body) > _LARGE_BODY or outline.size > _MANY_BLOCKS
+        size = len(outline.body)
+        self._is_large = size > _LARGE_BODY or (size > _MANY_BLOCKS and outline.size > _MANY_BLOCKS)
         self._lessons = recall.lessons(target, outline)
         self._lesson_key = ""
         self._heals: list[str] = []
