@@ -66,7 +66,7 @@ async def measure(lab: Lab, rows: int) -> list[Row]:
         "one session by agent": "usage?by=agent&session=long",
         "an upstream's request id": f"requests?id=req_{rows // 2:024}",
     }
-    settings = {"SEAMLINE_LEDGER": str(path), "SEAMLINE_ADMIN_TOKEN": _TOKEN}
+    settings = {"SEAMLINE_LEDGER": str(path), "SEAMLINE_ADMIN_TOKEN": _TOKEN, "SEAMLINE_REQUIRE_KEY": "false"}
     results: list[Row] = []
     async with (
         lab.run(Subject("seamline, a large ledger", NATIVE.command, environ=settings)) as running,

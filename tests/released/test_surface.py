@@ -54,4 +54,6 @@ async def test_log_fields(proxy, upstream):
 async def test_the_bytes_sent_for_released_ids_signatures_and_texts(serve, upstream, number):
     proxy = await serve(upstream, config=(HERE / "seamline.toml").read_text())
     await proxy.post(REQUESTS[number]["received"].encode())
-    assert upstream.seen[0].body.decode() == REQUESTS[number]["sent"]
+    # The limit's name has changed, and is no part of a cached prefix.
+    released = REQUESTS[number]["sent"].replace('"max_completion_tokens"', '"max_tokens"')
+    assert upstream.seen[0].body.decode() == released

@@ -256,7 +256,7 @@ async def test_any_other_bug_is_a_500_that_quotes_nothing(proxy, upstream, monke
 
 async def test_deltas_go_around_the_parsers(proxy, upstream, monkeypatch):
     parsed, feed = [], Joiner.feed
-    monkeypatch.setattr(Joiner, "feed", lambda joiner, data: parsed.append(data) or feed(joiner, data))
+    monkeypatch.setattr(Joiner, "feed", lambda *given: parsed.append(given[1]) or feed(*given))
     events = stream("one two three four")
     gates = [asyncio.Event() for _ in events]
     upstream.will([STREAM_HEAD, *chain(*zip(map(chunk, events), gates, strict=True)), LAST_CHUNK])

@@ -174,7 +174,8 @@ async def test_a_key_is_created_edited_and_revoked(team, page):
 
 
 async def test_hostile_names_stay_text_and_fit_a_phone(serve, simulate, page):
-    team = await serve(await simulate(is_gateway=True), config=TEAM)  # which takes any model's name
+    priced = TEAM + '[prices."*"]\ninput = 1\noutput = 1'
+    team = await serve(await simulate(is_gateway=True), config=priced)  # which takes any model's name
     await page.set_viewport_size({"width": 360, "height": 700})
     for name in HOSTILE:
         request = ask(human("Go"), model=name)

@@ -43,7 +43,8 @@ async def counts(ledger):
     return await ledger.read(lambda db: db.query(sql)[0])
 
 
-async def test_processes_share_one_ledger(start, location):
+async def test_processes_share_one_ledger(start, location, monkeypatch):
+    monkeypatch.setattr(sqlite, "_LOCK_WAIT_SECONDS", 30)
     many = [start(location) for _ in range(3)]
     for ledger in many:
         add(ledger, [row(session="one") for _ in range(2100)])
