@@ -6,7 +6,7 @@ import os
 import socket
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -20,6 +20,7 @@ from proxy.net.tls import Tls
 from proxy.net.upstream import Connection, UpstreamError
 
 _NEXT_ADDRESS_SECONDS = 0.25  # an address that swallows connections must not use up the whole timeout
+_ADDRESS_SECONDS = 1.0  # a look-up takes a thread, so connections that open together share one
 _SESSION_SECONDS = 60.0  # taking a connection's session costs about a tenth of a handshake, so one serves many
 
 
@@ -30,6 +31,7 @@ class Dialer:
         if self._ca_file and not os.path.isfile(self._ca_file):
             raise ConfigError(f"SSL_CERT_FILE: {self._ca_file} is not a file.")
         self._sessions: dict[Origin, tuple[ssl.SSLSession | None, float]] = {}  # and when each was taken
+        self._addresses: dict[Origin, tuple[Sequence[aiohappyeyeballs.AddrInfoType], float]] = {}
         self._proxy: BaseUrl | None = None
         if url := environ.get("https_proxy") or environ.get("HTTPS_PROXY"):
             try:
@@ -66,7 +68,10 @@ class Dialer:
 
     async def _open(self, origin: Origin) -> Connection:
         loop = asyncio.get_running_loop()
-        addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+        addresses, found_at = self._addresses.get(origin, ((), 0.0))
+        if not addresses or time.monotonic() - found_at > _ADDRESS_SECONDS:
+            addresses = await loop.getaddrinfo(origin.host, origin.port, type=socket.SOCK_STREAM)
+            self._addresses[origin] = addresses, time.monotonic()
         if len(addresses) == 1:
             _, plain = await loop.create_connection(Connection, str(addresses[0][4][0]), origin.port)
         else:

@@ -33,7 +33,8 @@ class Deltas:
     _waiting_bytes: object
     _descriptor: cython.int
     _decline: object
-    _sent: bytearray
+    _sent: bytearray  # its first `_sent_length` bytes; it keeps its size, so that a delta seldom has to grow it
+    _sent_length: cython.Py_ssize_t
     _events: cython.Py_ssize_t
     _event_bytes: cython.Py_ssize_t
     _unchecked: cython.Py_ssize_t
@@ -52,8 +53,8 @@ class Deltas:
 
     def collect(self):
         """Since the last call: what was sent, the events in it, and their bytes without the chunks' framing."""
-        collected = self._sent, self._events, self._event_bytes
-        self._sent, self._events, self._event_bytes = bytearray(), 0, 0
+        collected = cython.cast(cython.p_char, self._sent)[: self._sent_length], self._events, self._event_bytes
+        self._sent_length = self._events = self._event_bytes = 0
         return collected
 
     @cython.cfunc
@@ -61,9 +62,10 @@ class Deltas:
         if self._unchecked + length > _MOST_UNCHECKED or not self._count(data, length):
             return False
         self._unchecked += length
-        kept: cython.Py_ssize_t = len(self._sent)
-        if PyByteArray_Resize(self._sent, kept + length):
+        kept: cython.Py_ssize_t = self._sent_length
+        if kept + length > len(self._sent) and PyByteArray_Resize(self._sent, kept + length + kept // 2):
             raise MemoryError
+        self._sent_length += length
         memcpy(cython.cast(cython.p_char, self._sent) + kept, data, length)
         # The transport is asked each time: once it closes, the descriptor may be another client's.
         if not self._is_closing():

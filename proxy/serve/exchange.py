@@ -22,6 +22,7 @@ from proxy.serve.runtime import TICK_SECONDS, Runtime
 
 _OWN_OUTCOMES = {500: "fault", 502: "unreachable", 504: "timeout", 529: "overloaded"}
 
+_LONGEST_REST_SECONDS = 1.9
 _LONG_TURN_SECONDS = 20.0  # from then on, a running turn keeps its outline from expiring
 
 Handler = Callable[["Exchange"], Awaitable[None]]
@@ -32,8 +33,8 @@ class Exchange(Context):
     """A client's request: a context, with the connection, the body and the reply."""
 
     __slots__ = (
-        "_interruption", "_stream", "_task", "body_room", "client", "connection", "identity", "outline_key", "reply",
-        "request", "runtime",
+        "_interruption", "_stream", "_task", "body_room", "client", "connection", "due_at", "identity", "outline_key",
+        "reply", "request", "runtime",
     )  # fmt: skip
 
     def __init__(self, runtime: Runtime, request: web.BaseRequest, path: str) -> None:
@@ -64,6 +65,7 @@ class Exchange(Context):
         self.body_room = Lease(runtime.in_flight, who.owner)
         self._stream = Lease(runtime.streams, who.owner)
         self._interruption: ApiError | None = None
+        self.due_at = 0.0  # when it next needs the worker's clock
 
     async def run(self, serve: Handler, *, is_traffic: bool = True) -> None:
         """Only traffic needs a client key and is recorded: polling the request log must not fill it."""
@@ -125,7 +127,11 @@ class Exchange(Context):
             self.runtime.outlines.touch(self.outline_key, now)
         for timed in self.timed:
             timed.tick(now)
-        self.client.ping_if_silent(now, settings.ping_seconds - TICK_SECONDS)
+        # A stream that is flowing is far from every timeout. Passing it over saves a fleet about 1% of its CPU.
+        rest = min(settings.ping_seconds / 8, settings.upstream_timeout_seconds / 8, _LONGEST_REST_SECONDS)
+        if self.reply.wrote and not self.connection.is_behind:
+            self.due_at = now + rest
+        self.client.ping_if_silent(now, settings.ping_seconds - TICK_SECONDS - rest)
 
     def _answer_with(self, error: BaseException) -> bool:
         """Tell the client what stopped its request. False if that was its own leaving."""

@@ -31,6 +31,8 @@ _Result = TypeVar("_Result")
 
 
 class OpenRequest(Protocol):
+    due_at: float
+
     def tick(self, now: float) -> None: ...
 
     def interrupt(self, error: ApiError) -> None: ...

@@ -197,9 +197,9 @@ class Worker:
 
     def _tick(self, now: float) -> None:
         settings = self.runtime.table.server
-        for connection in list(self._connections):
+        for connection in [one for one in self._connections if one.source is None or one.is_behind or one.is_uploading]:
             connection.tick(now, settings)
-        for request in list(self.runtime.open):
+        for request in [request for request in self.runtime.open if request.due_at <= now]:
             try:
                 request.tick(now)
             except Exception as error:
