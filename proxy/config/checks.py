@@ -30,7 +30,7 @@ def check_config(config: Config) -> None:
     for name, provider in config.providers.items():
         _check_provider(f"providers.{name}", name, provider)
     for name, combo in config.combos.items():
-        _check_combo(f"combos.{name}", combo, config)
+        _check_combo(f"combos.{name}", name, combo, config)
     secrets: dict[str, str] = {}
     for name, key in config.keys.items():
         _check_key(f"keys.{name}", key, config)
@@ -48,6 +48,8 @@ def check_config(config: Config) -> None:
             raise ConfigError(
                 'advisor.model: missing. Name the model that advises, such as "anthropic/claude-opus-4-8".'
             )
+        if "*" in model:
+            raise ConfigError("advisor.model: must name one model or combo, with no *.")
         if model not in config.combos and ("/" in model or default is None):
             _check_target("advisor.model", model, config)
     _check_server(config.server)
@@ -85,9 +87,16 @@ def _check_provider(path: str, name: str, provider: Provider) -> None:
         raise ConfigError(f'{path}.first_party: only format = "anthropic" can be first-party. Remove it.')
 
 
-def _check_combo(path: str, combo: Combo, config: Config) -> None:
+def _check_combo(path: str, name: str, combo: Combo, config: Config) -> None:
     for target in combo.targets:
         _check_target(f"{path}.targets", target, config)
+        if "*" in target and "*" not in name:
+            raise ConfigError(
+                f'{path}.targets: the * in "{target}" stands for the model that was asked for, so the combo\'s name '
+                'needs one too, such as "claude-*".'
+            )
+        if target.count("*") > 1:
+            raise ConfigError(f'{path}.targets: "{target}" may have one *, for the whole name that was asked for.')
     if combo.weights is not None and combo.strategy != "balance":
         raise ConfigError(f'{path}.weights: needs strategy = "balance".')
     if combo.weights is not None and len(combo.weights) != len(combo.targets):

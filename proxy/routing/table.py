@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import time
 from typing import Literal
 
 from msgspec import Struct
@@ -81,7 +82,11 @@ class RoutingTable:
             weights = combo.weights or [1.0] * len(combo.targets)
             targets = tuple(self._target(text, weight) for text, weight in zip(combo.targets, weights, strict=True))
             self.combos[name] = Route(name, "translated", targets, combo.strategy == "balance")
+        # Only * is special in a combo's name, since a model's may end in [1m]. The one that spells out most wins.
+        globs = sorted((name for name in self.combos if "*" in name), key=lambda name: -len(name.replace("*", "")))
+        self._globs = [(name.replace("[", "[[]").replace("?", "[?]"), self.combos[name]) for name in globs]
         self.scopes = {bytes.fromhex(key.digest): Scope(name, key) for name, key in config.keys.items()}
+        self._scopes_by_name = {scope.name: scope for scope in self.scopes.values()}
         self.needs_key = bool(config.keys) or config.server.require_key
         self.is_local_only = holds_unguarded_keys(config)
         self._routes: dict[str, Route] = {}
@@ -96,16 +101,27 @@ class RoutingTable:
         return route
 
     def _resolve(self, model: str) -> Route:
-        if combo := self.combos.get(model):
+        if "*" not in model and (combo := self.combos.get(model)):
             return combo
         if self.without_prefix(model) != model:
             return Route(model, "translated", (self._target(model),))
+        for glob, combo in self._globs if len(model) < _LONGEST_KEPT_NAME else ():
+            if fnmatch.fnmatchcase(model, glob):
+                targets = tuple(Target(t.provider, t.model.replace("*", model), t.weight) for t in combo.targets)
+                return Route(model, "translated", targets, combo.balanced)
         if self.default is None:
             raise ApiError(
                 404, f'model: "{model[:100]}" is not a combo or provider/model, and no default_provider is set.'
             )
         is_native = self.default.settings.format == "anthropic" and self.default.model_id(model) == model
         return Route(model, "native" if is_native else "translated", (Target(self.default, model),))
+
+    def scope_named(self, name: str) -> Scope | None:
+        """The rights that a key has now, for work that is done on its behalf later. `None` if it may not go on."""
+        if not name:
+            return None if self.needs_key else UNLIMITED
+        scope = self._scopes_by_name.get(name)
+        return scope if scope is not None and time.time() < scope.expires_at else None
 
     def without_prefix(self, model: str) -> str:
         provider, _, bare = model.partition("/")

@@ -28,7 +28,8 @@ async def serve_models(exchange: Exchange) -> None:
     if not table.combos and scope is UNLIMITED and default and default.uses_caller_credential and default.relays_paths:
         await pass_through(exchange, default)
         return
-    models = {name: entry for name, route in table.combos.items() if (entry := _route_entry(route, scope))}
+    named = {name: route for name, route in table.combos.items() if "*" not in name}
+    models = {name: entry for name, route in named.items() if (entry := _route_entry(route, scope))}
     if default is not None and scope.allows_provider(default.name):
         for listed in await _listed_by(exchange, default):
             name = listed.get("id")
