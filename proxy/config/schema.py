@@ -17,6 +17,9 @@ Seconds = Annotated[float, Meta(gt=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Filled = Annotated[str, Meta(min_length=1)]
 Dollars = Annotated[float, Meta(ge=0, le=1e9)]
+# Claude Code hangs up on a response that has not begun after about 305 seconds.
+QueueSeconds = Annotated[float, Meta(ge=0, le=280, description="a number of seconds from 0 to 280")]
+Lever = Literal["observe", "on", "off"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$", description="64 hexadecimal digits")]
 Moment = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d", description="a date, such as 2027-03-01")]
 
@@ -85,6 +88,7 @@ class Overrides(Section, frozen=True, omit_defaults=True):
     web_search: bool | None = None
     web_fetch: bool | None = None
     count_tokens: bool | None = None
+    renew: bool | None = None
 
 
 class Provider(Section, frozen=True):
@@ -101,6 +105,7 @@ class Provider(Section, frozen=True):
     aws_service: Filled | None = None
     capabilities: Overrides | None = None
     cache_ttl_seconds: Seconds | None = None
+    queue_seconds: QueueSeconds | None = None
     price_factor: Annotated[float, Meta(ge=0, le=1000)] | None = None
     first_party: bool | None = None
     forward_advisor_tool: bool | None = None
@@ -146,6 +151,9 @@ class Key(Section, frozen=True):
     max_streams: Count | None = None
     expires: Moment | None = None
     own_credential: bool = False
+    priority: Literal["normal", "low"] = "normal"
+    keep_warm: Lever | None = None
+    add_markers: Lever | None = None
     tool_search: bool = True
 
     @property
@@ -173,6 +181,12 @@ class Advisor(Section, frozen=True):
     undeclared: bool = False
 
 
+class Cache(Section, frozen=True):
+    keep_warm: Lever = "observe"
+    add_markers: Lever = "observe"
+    warm_mb: Amount = 256
+
+
 class Config(Section, frozen=True):
     default_provider: Filled | None = None
     server: Server = field(default_factory=Server)
@@ -180,4 +194,5 @@ class Config(Section, frozen=True):
     combos: dict[str, Combo] = {}
     keys: dict[str, Key] = {}
     prices: dict[str, Price] = {}
+    cache: Cache = field(default_factory=Cache)
     advisor: Advisor = field(default_factory=Advisor)

@@ -9,6 +9,8 @@ ADVISOR_FORWARDED = "advisor-tool-forwarded"
 ADVISOR_OFFERED = "advisor-tool-offered"
 ADVISOR_DECISIONS = (ADVISOR_SHADOWED, ADVISOR_OFFERED, ADVISOR_UNSUPPORTED, ADVISOR_OUTSIDE_SCOPE, ADVISOR_FORWARDED)
 ADVISOR_TRIMMED = "advisor-history-trimmed"
+EDITS_IN_FLIGHT = {"withheld": "advisor-exchange-withheld", "closed": "advisor-exchange-closed"}
+QUEUED = "queued"
 SEARCH_INJECTED = "tool-search-injected"
 SEARCH_EXPANDED = "tool-search-expanded"
 
@@ -80,6 +82,9 @@ WHY = {
     ADVISOR_UNSUPPORTED: "This destination is not sent the Advisor.",
     ADVISOR_OUTSIDE_SCOPE: "The Advisor's model is outside the key's scope.",
     ADVISOR_TRIMMED: "On a routed request, replayed advice keeps only its documented variants and fields.",
+    EDITS_IN_FLIGHT["withheld"]: "The answer had an Advisor block that could not be replayed, so it was left out.",
+    EDITS_IN_FLIGHT["closed"]: "An Advisor call got no result that could be replayed, so an error result closed it.",
+    QUEUED: "The request waited for the provider's rate limit.",
     SEARCH_INJECTED: "Many tools and none deferred: the model loads them through tool search instead.",
     SEARCH_EXPANDED: "This destination has no tool search.",
 }

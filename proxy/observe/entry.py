@@ -45,6 +45,8 @@ class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
     own_credential: bool = False
     capture: str = ""
     unpriced_usd: float | None = None
+    queued_ms: float | None = None
+    renewal: bool = False
 
 
 def _tokens(one: Pass) -> Tokens:
@@ -90,4 +92,6 @@ def entry_of(record: Record, capture: str) -> Entry:
         bool(bill.passes) and bill.passes[-1].is_own,
         capture,
         dollars(bill.unpriced) if bill.unpriced else None,
+        milliseconds(record.queued) if record.queued else None,
+        record.is_renewal,
     )

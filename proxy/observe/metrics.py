@@ -50,6 +50,10 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
     "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),
     "outline_cache": ("Large requests, by whether their last turn was at hand.", {"outcome": ("hit", "miss")}),
+    "tool_search": ("Requests whose tools were deferred or expanded.", {"action": ("injected", "expanded")}),
+    "renewals": ("Requests sent to keep a cache warm.", {"outcome": ("read", "wrote", "failed")}),
+    "renewal_cost_usd": ("Dollars that renewals cost.", {}),
+    "cache_saved_usd": ("Dollars saved, before the cost of renewals.", {"lever": ("keep-warm", "markers")}),
     "faults": ("Bugs in the proxy that were caught.", {"stage": labels.FAULT_STAGES}),
     "config_reloads": ("Config reloads, in each worker.", {"outcome": ("ok", "failed")}),
     "task_restarts": ("Background tasks that died and were started again.", {}),
@@ -129,6 +133,23 @@ class Metrics:
         held_bytes = total("held_bytes", "Bytes of requests and answers in memory.", "budget")
         self.held_bytes = {budget: held_bytes.labels(budget) for budget in ("in_flight", "kept", "outlines")}
         self._state_disconnected = total("state_disconnected", "Workers that cannot use the shared state.")
+        self.queue_waiting = total(
+            "queue_waiting", "Requests that wait for a provider's limit.", "provider", "priority"
+        )
+        self.queue_seconds = Histogram(
+            "seamline_queue_seconds",
+            "How long a request that had to wait did so.",
+            ["provider", "priority"],
+            buckets=_WAITS,
+            registry=registry,
+        )
+        self.headroom = Gauge(
+            "seamline_provider_headroom_ratio",
+            "What a provider says is left of one of its limits.",
+            ["provider", "model", "limit"],
+            registry=registry,
+            multiprocess_mode="mostrecent",
+        )
         self._unshared: set[str] = set()
         self.budget_remaining = Gauge(
             "seamline_budget_remaining_usd",
@@ -188,23 +209,24 @@ class Metrics:
 
     def observe(self, records: Sequence[Record]) -> None:
         """A batch is added up first, since each increment of a counter takes a lock."""
-        for key in {record.key for record in records} - self._started_keys:
+        for key in {record.key_label or record.key for record in records} - self._started_keys:
             self._started_keys.add(key)
             for name in _BY_KEY:
                 self._start_series(name, key)
-        for (provider, lane, outcome), times in Tally(map(_OUTCOME_OF, records)).items():
+        asked = [record for record in records if not record.is_renewal]
+        for (provider, lane, outcome), times in Tally(map(_OUTCOME_OF, asked)).items():
             self.count("requests", (provider or OTHER, lane, outcome), times)
         for (name, label_values, amount), times in Tally(chain.from_iterable(map(_COUNTS_OF, records))).items():
             self.count(name, label_values, amount * times)
         passes: dict[tuple[int, str, str, str, str], list[Pass]] = defaultdict(list)
         for record in records:
             for one in record.bill.passes:
-                passes[record.owner, record.key, one.provider, one.model, one.role].append(one)
+                passes[record.owner, record.key_label or record.key, one.provider, one.model, one.role].append(one)
         for spender, alike in passes.items():
             self._count_passes(*spender, alike)
-        _observe_all(self._duration, [record.seconds for record in records])
-        _observe_all(self._first_byte, [record.first_byte for record in records if record.first_byte is not None])
-        _observe_all(self._overhead, [record.overhead for record in records if record.overhead is not None])
+        _observe_all(self._duration, [record.seconds for record in asked])
+        _observe_all(self._first_byte, [record.first_byte for record in asked if record.first_byte is not None])
+        _observe_all(self._overhead, [record.overhead for record in asked if record.overhead is not None])
 
     def _count_passes(self, owner: int, key: str, provider: str, model: str, role: str, passes: list[Pass]) -> None:
         *tokens, cost = map(sum, zip(*map(_AMOUNTS_OF, passes), strict=True))

@@ -176,6 +176,10 @@ class Recorder:
             line,
             record.fingerprint,
             record.first_byte,
+            entry.reasons,
+            entry.path,
+            record.is_renewal,
+            record.is_side_call,
         )
 
     def _name_unpriced(self, models: Sequence[str]) -> None:

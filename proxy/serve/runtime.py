@@ -52,6 +52,7 @@ class Runtime:
         self.open: set[OpenRequest] = set()
         self.clock: Callable[[], float] = time.time  # what requests are dated by
         self.catch_up: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)  # with another worker's config
+        self.jobs: list[Callable[[], Awaitable[None]]] = [self.limits.run]  # which the worker keeps running
         self.is_draining = False  # new requests are turned away
         self.is_leaving = False  # connections are not kept
         self._threads = ThreadPoolExecutor(_LONG_JOBS, "seamline-long")

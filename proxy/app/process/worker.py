@@ -82,7 +82,7 @@ class Worker:
             stack.push_async_callback(runtime.limits.close)
             stack.callback(lambda: [task.cancel() for task in self._tasks])
             await self.reloader.catch_up()
-            for job in self._keep_time, self.reloader.watch, self.reloader.watch_ledger, runtime.limits.run:
+            for job in self._keep_time, self.reloader.watch, self.reloader.watch_ledger, *runtime.jobs:
                 self._start(job)
             await self._share_state()
             stack.push_async_callback(self._close_connections)

@@ -18,6 +18,7 @@ class Watch(Struct, frozen=True, gc=False):
     has_advisor: bool = False  # the upstream was sent the declaration
     pending: frozenset[str] = frozenset()  # Advisor calls in the history that await a result
     intercepts: bool = False  # calls to a function named `advisor` are the proxy's to answer
+    only_documented: bool = False  # a result of another variant would be dropped when it is replayed
 
 
 UNCHECKED = Watch()
@@ -165,7 +166,7 @@ class Pairing:
         content = as_object(block.get("content"))
         variant = content.get("type")
         required = advisor_shape.VARIANT_FIELDS.get(variant, "type") if isinstance(variant, str) else "type"
-        if not isinstance(content.get(required), str):
+        if not isinstance(content.get(required), str) or (required == "type" and self._watch.only_documented):
             return self._divert(event, _DROPPED) + self._close_call(call_id)
         self._answered(call_id, "error" if variant == "advisor_tool_result_error" else "advised")
         return self._open(event, raw)

@@ -35,6 +35,10 @@ class Row(Struct, gc=False):
     # What the diagnosis of a cache miss reads, and what it sets.
     fingerprint: Fingerprint | None = None
     first_byte: float | None = None
+    reasons: Sequence[str] = ()
+    path: str = "/v1/messages"
+    is_renewal: bool = False
+    is_side_call: bool = False
     can_wait: bool = False
     waits: bool = False  # for the next batch, since another process may still be writing the turn before it
     miss: Miss | None = None

@@ -138,7 +138,7 @@ def plan_attempt(
     if not (lessons or so_far is not None or observer or ask.lone_surrogates):
         history = outline.messages[-1].traits_so_far if outline.messages else 0
         traits = history & DECIDING_TRAITS, outline.envelope.traits & DECIDING_TRAITS
-        caller = ask.scope, ask.betas, ask.user_agent, ask.may_inject, ask.counts_tokens
+        caller = ask.scope, ask.betas, ask.user_agent, ask.may_inject, ask.counts_tokens, ask.lane
         job.case = table, target, outline.envelope.model, outline.envelope.continues_thread, traits, caller
     precedent = ask.precedent
     plan = _follow(precedent, job) if precedent is not None and precedent.case == job.case else _decide(job, {})
@@ -168,7 +168,7 @@ def _follow(precedent: Precedent, job: _Job) -> Plan:
         if fault := _run(_MENDS if provider.adapts else _MENDS[-1:], job, plan):
             return _decide(job, fault)
         if plan.repairs or provider.adapts:
-            plan.watch = _watch(plan.ruling, draft)
+            plan.watch = _watch(plan.ruling, draft, job.ask.lane)
     return plan
 
 
@@ -184,11 +184,11 @@ def _decide(job: _Job, faults: dict[str, Exception]) -> Plan:
     if fault := _run(_POLICIES, job, plan):
         return _decide(job, faults | fault)
     if job.case and plan.ruling and not faults and can_stand(draft, plan.ruling, plan.reasons):
-        watch = _watch(plan.ruling, draft)
+        watch = _watch(plan.ruling, draft, job.ask.lane)
         plan.precedent = Precedent(job.case, draft.preamble, plan.ruling, watch, tuple(plan.reasons), plan.injected)
     if fault := _run(_MENDS, job, plan):
         return _decide(job, faults | fault)
-    plan.watch = _watch(plan.ruling, draft)
+    plan.watch = _watch(plan.ruling, draft, job.ask.lane)
     return plan
 
 
@@ -210,9 +210,10 @@ def _run(stages: Stages, job: _Job, plan: Plan) -> dict[str, Exception] | None:
     return None
 
 
-def _watch(ruling: Ruling | None, sent: Draft) -> Watch:
+def _watch(ruling: Ruling | None, sent: Draft, lane: Lane) -> Watch:
     if ruling is None or (ruling.forwards and sent.envelope.continues_thread):
         return UNCHECKED
     if ruling.forwards and ruling.is_declared:
-        return Watch(True, True, pending_advisor_calls(sent) if sent.traits & m.ADVISOR else frozenset())
+        pending = pending_advisor_calls(sent) if sent.traits & m.ADVISOR else frozenset()
+        return Watch(True, True, pending, only_documented=lane == "translated")
     return Watch(True, intercepts=ruling.allowance is not None)

@@ -13,6 +13,7 @@ class Capabilities(Struct, frozen=True):
     web_search: bool = False
     web_fetch: bool = False
     count_tokens: bool = False
+    renew: bool = False  # it takes `max_tokens` 0, which renews a cache entry
     runs_claude: bool = False  # so it knows typed tools, cache markers and signed thinking
     is_strict: bool = False  # it checks ids and signatures as Anthropic does; a gateway issues its own
 
@@ -30,4 +31,4 @@ class Capabilities(Struct, frozen=True):
 
 
 GATEWAY = Capabilities(tool_search=True, count_tokens=True, runs_claude=True)
-FIRST_PARTY = replace(GATEWAY, advisor=True, web_search=True, web_fetch=True, is_strict=True)
+FIRST_PARTY = replace(GATEWAY, advisor=True, web_search=True, web_fetch=True, renew=True, is_strict=True)

@@ -20,6 +20,7 @@ from proxy.routing.providers.cloud_errors import cloud_error, is_in_envelope, na
 
 # A client's headers with these prefixes would steer the operator's billing or guardrails, or break the signature.
 _CLOUD_HEADERS = (b"x-amz", b"x-goog-", b"x-vertex-", b"x-ms-")
+_RESOLD = replace(FIRST_PARTY, renew=False)  # no cloud documents a request for no output
 _CANNOT_COUNT = re.compile(rb"(?i)count(?:ing)?[ _-]?tokens|UnknownOperation|model identifier|'modelId'|Input tag")
 
 
@@ -39,9 +40,9 @@ _OFFERS = {
     clouds.BEDROCK: Offer(_HOSTED, model_ids.bedrock_id, _NEVER, ("fallbacks", "diagnostics", "context_hint"), True),
     clouds.MANTLE: Offer(_HOSTED, model_ids.mantle_id, _NEVER | {"fallback-credit"}, ("fallbacks",), True),
     clouds.VERTEX: Offer(replace(_HOSTED, web_search=True), model_ids.vertex_id, _NEVER, ("fallbacks",), True),
-    clouds.FOUNDRY: Offer(replace(FIRST_PARTY, advisor=False), model_ids.foundry_id, refused_fields=("fallbacks",)),
-    clouds.PLATFORM: Offer(FIRST_PARTY, refused_fields=("fallbacks",)),
-    clouds.MANAGED: Offer(FIRST_PARTY),
+    clouds.FOUNDRY: Offer(replace(_RESOLD, advisor=False), model_ids.foundry_id, refused_fields=("fallbacks",)),
+    clouds.PLATFORM: Offer(_RESOLD, refused_fields=("fallbacks",)),
+    clouds.MANAGED: Offer(_RESOLD),
 }
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from proxy.messages.errors import read_error
 from proxy.messages.estimate import demand_of
-from proxy.messages.reasons import ADVISOR_FORWARDED
+from proxy.messages.reasons import ADVISOR_FORWARDED, EDITS_IN_FLIGHT, SEARCH_EXPANDED, SEARCH_INJECTED
 from proxy.messages.repairs import healing
 from proxy.messages.stream.joiner import Joiner
 from proxy.messages.stream.message import Json
@@ -28,6 +28,7 @@ from proxy.serve.turn.reading import remember
 from proxy.serve.turn.retention import Need, Retention
 
 _MOST_HEALS = 2
+_SEARCH_ACTIONS = {SEARCH_INJECTED: "injected", SEARCH_EXPANDED: "expanded"}
 # Past either, mending or translating a request could take the loop for more than a few milliseconds.
 _MANY_BLOCKS, _LARGE_BODY = 2000, 1024 * 1024
 # The kind of body, the Advisor's ruling, the reason codes and the repairs. A plan itself would keep the body.
@@ -171,6 +172,7 @@ class Visit:
             record.fingerprint = self._fingerprint
             for outcome in joiner.blocks.outcomes:
                 record.count("advisor_exchanges", outcome)
+                record.reasons += [EDITS_IN_FLIGHT[outcome]] if outcome in EDITS_IN_FLIGHT else []
             if self._wants_pause and not joiner.may_pause and joiner.stop_reason == "pause_turn":
                 record.count("pauses", "relayed-budget")
 
@@ -237,6 +239,9 @@ class Visit:
             record.count("advisor_decisions", ruling.decision)
             if ruling.decision == ADVISOR_FORWARDED:
                 record.reasons.append(ADVISOR_FORWARDED)
+        for reason in reasons:
+            if reason in _SEARCH_ACTIONS:
+                record.count("tool_search", _SEARCH_ACTIONS[reason])
         for rule, blocks in repairs.items():
             applied = "true" if rule in reasons else "false"
             record.count("repairs", rule, applied)
