@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from proxy.messages.outline.draft import Draft
+from proxy.messages.outline.model import Envelope
+from proxy.messages.wire.headers import Caller
+
+REQUEST_CLASS = b"x-claude-code-request-class"
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor_", "mcp_toolset")
 
 
 class CacheRules(Struct, frozen=True, gc=False):
@@ -22,3 +27,13 @@ class Sending(Struct, gc=False):
     reasons: Sequence[str]  # what Seamline changed
     model: str  # the provider's id for it
     rules: CacheRules
+
+
+def is_side_call(envelope: Envelope, caller: Caller) -> bool:
+    """Whether Claude Code sent this beside its conversation, as it does a hook or a web search."""
+    if caller.named.get(REQUEST_CLASS) == b"auxiliary":
+        return True
+    for tool in envelope.tools:
+        if not tool.type.startswith(_SERVER_TOOLS):
+            return False
+    return bool(caller.session)

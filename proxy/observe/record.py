@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from proxy.money.bills import Bill
 from proxy.money.cache.fingerprint import Fingerprint
+from proxy.money.cache.warmth import Note
 from proxy.money.usage import Usage
 
 OUTCOMES = ("ok", "upstream-error", "rejected", "overloaded", "unreachable", "timeout", "cut", "cancelled", "fault")
@@ -81,6 +82,7 @@ class Record(Struct, gc=False):
     bill: Bill = field(default_factory=Bill)
     counts: list[tuple[str, tuple[str, ...], int]] = []
     fingerprint: Fingerprint | None = None  # for the cache diagnosis
+    note: Note | None = None  # for the account of cache savings
 
     def count(self, counter: str, *labels: str, amount: int = 1) -> None:
         self.counts.append((counter, labels, amount))

@@ -180,6 +180,7 @@ class Recorder:
             entry.path,
             record.is_renewal,
             record.is_side_call,
+            record.note,
         )
 
     def _name_unpriced(self, models: Sequence[str]) -> None:

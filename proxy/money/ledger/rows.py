@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from proxy.money.bills import Bill
 from proxy.money.cache.fingerprint import Fingerprint
+from proxy.money.cache.warmth import Note
 
 
 class Miss(Struct, gc=False):
@@ -39,6 +40,7 @@ class Row(Struct, gc=False):
     path: str = "/v1/messages"
     is_renewal: bool = False
     is_side_call: bool = False
+    note: Note | None = None
     can_wait: bool = False
     waits: bool = False  # for the next batch, since another process may still be writing the turn before it
     miss: Miss | None = None

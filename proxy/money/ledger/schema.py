@@ -40,6 +40,12 @@ _SECOND = (
         PRIMARY KEY (session, key)) WITHOUT ROWID""",
     # This has one row once requests have been deleted: the time from which none has been.
     "CREATE TABLE retention (whole_from BIGINT NOT NULL)",
+    # What each lever saved where it was on, and could have where it was observed. Both are net.
+    """CREATE TABLE savings (day BIGINT NOT NULL, lever TEXT NOT NULL, key TEXT NOT NULL, team TEXT NOT NULL,
+        saved BIGINT NOT NULL, could BIGINT NOT NULL, PRIMARY KEY (day, lever, key, team)) WITHOUT ROWID""",
+    # Each recent conversation's last turn, and what its observed renewals cost if no turn follows by `due_at`.
+    """CREATE TABLE conversations (name TEXT PRIMARY KEY, key TEXT NOT NULL, team TEXT NOT NULL, at BIGINT NOT NULL,
+        due_at BIGINT NOT NULL, owed BIGINT NOT NULL, entry BLOB NOT NULL) WITHOUT ROWID""",
 )
 # A released step is never edited. A change is a new step.
 _STEPS: tuple[tuple[str, ...], ...] = ((*_FIRST, *reservations.TABLES, *recent_turns.TABLES), _SECOND)

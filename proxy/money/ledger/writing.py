@@ -31,8 +31,9 @@ _ADD_TO_DAYS = _adding("days", "day, key, team, provider, model, cause, own", AM
 _ADD_TO_UNPRICED = _adding("unpriced_days", "day, key, team, provider, model, cause, own", ["unpriced"])
 _ADD_TO_EARLIER = _adding("earlier_spend", "session, key", ["spent"])
 _ADD_TO_EVENTS = _adding("events", "day, kind, name, detail", ["amount"])
+_ADD_TO_SESSION_TOTALS = _adding("sessions", "session, key", ["own_cost", *AMOUNTS])
 _ADD_TO_SESSIONS = (
-    _adding("sessions", "session, key", ["own_cost", *AMOUNTS])
+    _ADD_TO_SESSION_TOTALS
     + "".join(map(_later, ("team", "model", "outcome", "status", "last_at")))
     + _later("first_at", "excluded.first_at < sessions.first_at")
 )
@@ -42,6 +43,7 @@ def write_rows(db: Database, rows: Sequence[Row]) -> None:
     requests: list[tuple[Any, ...]] = []
     days: dict[tuple[Any, ...], list[Amounts]] = {}
     sessions: dict[tuple[str, str], list[tuple[Row, bool, Amounts]]] = {}
+    renewals: list[tuple[Any, ...]] = []
     for row in rows:
         at, key, session, ids = row.at, row.key, row.session, row.upstream_ids
         cause = row.miss.cause if row.miss else ""
@@ -52,11 +54,15 @@ def write_rows(db: Database, rows: Sequence[Row]) -> None:
             requests.append((at, row.id, session, row.agent, row.outcome, *names, *amounts, *details))
             details = (None, None, None)
             days.setdefault((at // DAY, *names, int(is_own)), []).append(amounts)
-            if session:
+            if row.is_renewal:  # it adds to a session's cost, and is not its last activity or outcome
+                renewals.append((session, key, row.team, model, "ok", 200, at, at, 0, *amounts))
+            elif session:
                 sessions.setdefault((session, key), []).append((row, is_own, amounts))
     db.insert("requests", requests)
     db.insert("days", [(*names, *_sum(amounts)) for names, amounts in days.items()], _ADD_TO_DAYS)
     db.insert("sessions", list(map(_session, sessions.values())), _ADD_TO_SESSIONS)
+    for renewal in renewals:  # one at a time, since two may be of one session
+        db.insert("sessions", [renewal], _ADD_TO_SESSION_TOTALS)
     db.insert("events", _events(rows), _ADD_TO_EVENTS)
     _write_unpriced(db, [row for row in rows if row.bill.unpriced])
 
@@ -74,10 +80,10 @@ def _write_unpriced(db: Database, rows: Sequence[Row]) -> None:
 
 
 def _by_model(row: Row) -> dict[tuple[str, str, bool], Amounts]:
-    """The model that answered comes first, and has what counts once a request."""
+    """The model that answered comes first, and has what counts once a request. A renewal counts as none."""
     misses, lost = (1, row.miss.lost) if row.miss else (0, 0)
     answered = row.provider, row.model, row.is_own
-    once = (1, int(row.outcome not in _HEALTHY), misses)
+    once = (0, 0, 0) if row.is_renewal else (1, int(row.outcome not in _HEALTHY), misses)
     if len(passes := row.bill.passes) == 1 and ((only := passes[0]).provider, only.model, only.is_own) == answered:
         return {answered: (*once, only.input, only.output, only.cache_read, only.cache_write, only.cost, lost)}
     parts: dict[tuple[str, str, bool], Amounts] = {answered: (*once, 0, 0, 0, 0, 0, lost)}

@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from proxy.messages.caching import REQUEST_CLASS, is_side_call
 from proxy.messages.outline.cache import SMALLEST_BODY
 from proxy.messages.outline.read import read_request
 from proxy.messages.wire.headers import USER_PROFILE
@@ -34,6 +35,8 @@ async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
         record.count("outline_cache", "hit" if is_hit else "miss")
     envelope = outline.envelope
     record.model, record.streams, record.max_tokens = envelope.model, envelope.stream, envelope.max_tokens
+    if who.caller.session or REQUEST_CLASS in who.caller.named:
+        record.is_side_call = is_side_call(envelope, who.caller)
     route = exchange.table.resolve(envelope.model)
     record.lane = route.lane
     ask = Ask(

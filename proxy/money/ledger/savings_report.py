@@ -1,0 +1,55 @@
+"""What keeping caches warm and adding markers saved, or could have."""
+
+import time
+
+from proxy.messages.errors import ApiError
+from proxy.messages.stream.message import Json
+from proxy.money.ledger.database import Database
+from proxy.money.ledger.queries import SPAN, Query, Where, allow, span
+from proxy.money.units import DAY, clean, dollars, micros, moment, nanos
+
+KEEP_WARM, MARKERS = "keep-warm", "markers"
+DIMENSIONS = ("lever", "key", "team", "day")
+TOTALS = ("savedUsd", "couldSaveUsd")
+_FILTERS = ("lever", "key", "team")
+_WORST_LOSS, _DAYS_OF_LOSS = nanos(5), 7
+# An observed conversation that has not come back owes its renewals from the moment that the last would have run out.
+_ACCOUNT = f"""(SELECT day, lever, key, team, saved, could FROM savings UNION ALL
+    SELECT due_at / {DAY}, '{KEEP_WARM}', key, team, 0, -owed FROM conversations WHERE owed <> 0 AND due_at <= ?)
+    AS account"""
+
+
+def grouping(query: Query) -> list[str]:
+    by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
+    for name in by:
+        if name not in DIMENSIONS:
+            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}.')
+    return by
+
+
+def savings(db: Database, query: Query) -> list[Json]:
+    """The net figures of the days that the span touches."""
+    allow(query, "by", *SPAN, *_FILTERS)
+    by, (since, until), where = grouping(query), span(query), Where()
+    where.add("day >= ? AND day < ?", since // DAY, -(-until // DAY))
+    where.match(query, *_FILTERS)
+    columns = ", ".join((*by, "COALESCE(SUM(saved), 0)", "COALESCE(SUM(could), 0)"))
+    order = ", ".join((*(["day"] if "day" in by else []), "SUM(saved + could) DESC", *by))
+    grouped = f"GROUP BY {', '.join(by)} ORDER BY {order}" if by else ""
+    found = db.query(f"SELECT {columns} FROM {_ACCOUNT} WHERE {where} {grouped}", (micros(time.time()), *where.values))
+    rows = []
+    for *names, saved, could in found:
+        row: Json = {name: value or None for name, value in zip(by, names, strict=True)}
+        if "day" in by:
+            row["day"] = moment(names[by.index("day")] * DAY).date().isoformat()
+        rows.append(row | dict(zip(TOTALS, (dollars(saved), dollars(could)), strict=True)))
+    return rows
+
+
+def losing_keys(db: Database) -> frozenset[str]:
+    """The keys on which keeping warm has not paid this week, so that their new turns are only observed."""
+    now = micros(time.time())
+    sql = (
+        f"SELECT key FROM {_ACCOUNT} WHERE lever = '{KEEP_WARM}' AND day > ? GROUP BY key HAVING SUM(saved + could) < ?"
+    )
+    return frozenset(key for (key,) in db.query(sql, (now, now // DAY - _DAYS_OF_LOSS, -_WORST_LOSS)))
