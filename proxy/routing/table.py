@@ -6,6 +6,7 @@ import time
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from proxy.config.checks import holds_unguarded_keys
 from proxy.config.schema import MB, Config, Key
@@ -32,6 +33,10 @@ class Route(Struct, frozen=True, gc=False):
     lane: Lane
     targets: tuple[Target, ...]
     balanced: bool = False
+    has_queue: bool = False
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "has_queue", any(target.provider.settings.queue_seconds for target in self.targets))
 
 
 class Scope:

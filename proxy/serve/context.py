@@ -9,6 +9,8 @@ from proxy.observe.record import Record
 from proxy.routing.table import RoutingTable, Scope
 from proxy.serve.admit.capacity import Capacity, Lease
 from proxy.serve.admit.limits import Ticket
+from proxy.serve.relay.place import Place
+from proxy.serve.relay.queues import Queues
 
 
 class Timed(Protocol):
@@ -22,12 +24,24 @@ class Services(Protocol):
     prices: Prices
     pool: Pool
     in_flight: Capacity
+    queues: Queues
 
 
 class Context:
     """Who is calling, the config in force, the record and the claim on the key's limits."""
 
-    __slots__ = ("_answer_room", "caller", "has_begun", "record", "scope", "services", "table", "ticket", "timed")
+    __slots__ = (
+        "_answer_room",
+        "caller",
+        "has_begun",
+        "place",
+        "record",
+        "scope",
+        "services",
+        "table",
+        "ticket",
+        "timed",
+    )
 
     def __init__(self, services: Services, caller: Caller, scope: Scope, record: Record) -> None:
         self.services, self.table, self.caller, self.scope, self.record = (
@@ -38,6 +52,7 @@ class Context:
             record,
         )
         self.ticket: Ticket | None = None
+        self.place: Place | None = None  # if one of its targets has a queue
         self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
         self.has_begun = False  # the client has part of its answer, which no budget cuts
         self._answer_room: Lease | None = None

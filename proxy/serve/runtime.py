@@ -24,6 +24,7 @@ from proxy.serve.admit.capacity import Capacity
 from proxy.serve.admit.limits import Limits
 from proxy.serve.admit.rates import Tally
 from proxy.serve.context import Context
+from proxy.serve.relay.queues import Queues
 
 TICK_SECONDS = 0.5
 _LONG_JOBS = 4  # at once; they share one core, so more would only slow the loop
@@ -46,6 +47,7 @@ class Runtime:
         self.recorder = Recorder(self.metrics, self.log, config, environ)
         self.limits = Limits(tally, worker, self.recorder.ledger, self.metrics, self.log)
         self.pool = Pool(Dialer(environ))
+        self.queues = Queues(self.metrics)
         self.memory = Memory()
         self.outlines = OutlineCache(0)
         self.in_flight, self.kept, self.streams = Capacity(), Capacity(), Capacity()

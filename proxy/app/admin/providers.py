@@ -1,11 +1,14 @@
 """`/api/providers` and `/api/targets`."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
 from proxy.app.admin.call import Call, Page
 from proxy.app.edits.providers import delete_provider, read_changes, save_provider, show_provider
 from proxy.messages.errors import ApiError
+from proxy.serve.relay.queues import Name, priority_of
+from proxy.serve.runtime import Runtime
 
 
 async def listing(call: Call) -> Any:
@@ -30,12 +33,38 @@ async def one(call: Call) -> Any:
 
 
 async def targets(call: Call) -> Any:
-    """The combos' targets. A cooldown shows if it holds for everyone who is served with the provider's credential."""
+    """The combos' targets, and any other of whose limit this worker knows.
+
+    A cooldown shows if it holds for everyone who is served with the provider's credential.
+    """
     call.refuse_query()
+    runtime, queues = call.runtime, call.runtime.queues
+    queues.read_headroom()
     found: dict[str, dict[str, Any]] = {}
-    for combo, route in call.runtime.table.combos.items():
+    limits = set()
+    for combo, route in runtime.table.combos.items():
         for target in route.targets:
-            seconds = call.runtime.memory.cooling_seconds(target.name)
-            shown = {"name": target.name, "provider": target.provider.name, "model": target.model, "combos": []}
-            found.setdefault(target.name, shown | {"coolingSeconds": round(seconds, 1)})["combos"].append(combo)
-    return {"targets": list(found.values())}
+            limit = target.provider.name, target.provider.model_id(target.model)
+            limits.add(limit)
+            found.setdefault(target.name, _target(runtime, target.model, limit))["combos"].append(combo)
+    for limit in {*queues.headroom, *(name for name, queue in queues.by_name.items() if queue.waiting)} - limits:
+        if limit[0] in runtime.table.providers:
+            found.setdefault("/".join(limit), _target(runtime, limit[1], limit))
+    return {"targets": sorted(found.values(), key=lambda shown: "" if shown["combos"] else shown["name"])}
+
+
+def _target(runtime: Runtime, model: str, limit: Name) -> dict[str, Any]:
+    name, queue = f"{limit[0]}/{model}", runtime.queues.by_name.get(limit)
+    waiting = Counter(
+        (waiter.caller if isinstance(waiter.caller, str) else "", priority_of(waiter))
+        for waiter in (queue.waiting if queue else ())
+    )
+    return {
+        "name": name,
+        "provider": limit[0],
+        "model": model,
+        "combos": [],
+        "coolingSeconds": round(runtime.memory.cooling_seconds(name), 1),
+        "headroom": runtime.queues.headroom.get(limit, {}),
+        "waiting": [{"key": key, "priority": rank, "requests": count} for (key, rank), count in waiting.most_common()],
+    }

@@ -13,8 +13,9 @@ class Memory:
     def __init__(self) -> None:
         self.cooldowns = Table("cooldown")
         self.pins = Table("pin")
+        self.warmth = Table("warm")
         self.lessons = Table("lessons")
-        self.tables = {table.name: table for table in (self.cooldowns, self.pins, self.lessons)}
+        self.tables = {table.name: table for table in (self.cooldowns, self.pins, self.warmth, self.lessons)}
 
     def cooling_seconds(self, target: str) -> float:
         return max(map(self.cooldowns.seconds_left, (target, target + ON_ITS_CREDENTIAL)))

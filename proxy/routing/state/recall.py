@@ -25,24 +25,29 @@ class Recall(msgspec.Struct, gc=False):
     counts_tokens: bool
     _home: Target | None = None  # where the conversation belongs, if there is a choice
     _pin_key: str = ""
+    warm_at: bytes = b""  # the name of the target that holds its cache, if the route has a queue
 
     def order(self, route: Route, targets: Sequence[Target], outline: Outline, is_own: bool) -> Sequence[Target]:
-        """Put the pinned target first and cooling ones last, where they are still tried if nothing else works."""
-        if len(targets) == 1:
+        """Put the warm or pinned target first and cooling ones last, where they are tried if nothing else works."""
+        if len(targets) == 1 and not route.has_queue:
             return targets
         conversation = conversation_id(outline, self.session, self.agent)
-        if route.balanced:
-            targets = by_rendezvous(targets, conversation)
         envelope, cooldowns = outline.envelope, self.memory.cooldowns
         # A thread's later requests may leave out `system` and `tools`.
         preamble = b"" if envelope.has_thread else preamble_digest(outline)
-        self._home = targets[0]
         self._pin_key = self._owned(digest(self._account, route.name.encode(), conversation, preamble))
+        if route.has_queue:
+            self.warm_at = self.memory.warmth.get(self._pin_key)
+        if len(targets) == 1:
+            return targets
+        if route.balanced:
+            targets = by_rendezvous(targets, conversation)
+        self._home = targets[0]
         pinned = self.memory.pins.get(self._pin_key)
         if envelope.continues_thread:  # only the target that holds the thread can continue it
             return [next((target for target in targets if target.name.encode() == pinned), targets[0])]
-        if pinned and is_in_tool_loop(outline):
-            targets = sorted(targets, key=lambda target: target.name.encode() != pinned)
+        if first := self.warm_at or (pinned if pinned and is_in_tool_loop(outline) else b""):
+            targets = sorted(targets, key=lambda target: target.name.encode() != first)
         if not cooldowns.entries:
             return targets
         return sorted(targets, key=lambda t: any(cooldowns.get(self._cooldown_key(t, r, is_own)) for r in Reach))
@@ -54,6 +59,16 @@ class Recall(msgspec.Struct, gc=False):
             self.memory.pins.put(self._pin_key, target.name.encode(), _PIN_SECONDS)
         else:
             self.memory.pins.forget(self._pin_key)
+
+    def warm_seconds(self, target: Target) -> float:
+        return self.memory.warmth.seconds_left(self._pin_key) if target.name.encode() == self.warm_at else 0.0
+
+    def keep_warm(self, target: Target, seconds: float) -> None:
+        """Note how long the target will hold the conversation's cache. With no time, it holds none."""
+        if seconds > 0:
+            self.memory.warmth.put(self._pin_key, target.name.encode(), max(seconds, self.warm_seconds(target)))
+        elif target.name.encode() == self.warm_at:
+            self.memory.warmth.forget(self._pin_key)
 
     def cool(self, target: Target, reach: Reach, seconds: float, is_own: bool) -> None:
         if seconds > 0:

@@ -23,7 +23,7 @@ _STATUS_BY_CODE = {
     "(?:invalid|unsupported|image)_.+|.+_(?:image|image_file|policy|policy_violation)|data_residency_mismatch": 400,
 }
 # What Seamline itself acts on. Other codes would mean nothing to a Messages client.
-_KEPT_CODES = ("invalid_encrypted_content",)
+_KEPT_CODES = ("invalid_encrypted_content", "insufficient_quota")
 
 
 def translate_error(status: int | None, body: Json | bytes) -> ApiError:

@@ -14,10 +14,13 @@ from proxy.messages.wire.text import read_object
 from proxy.net import compiled
 from proxy.net.upstream import Connection, UpstreamError
 from proxy.routing.providers.base import Decoder
+from proxy.routing.queue.buckets import LIMIT_HEADERS
+from proxy.routing.queue.line import Waiter
 from proxy.routing.table import Target
 from proxy.routing.translate.formats import ESTIMATED
 from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream, Form, State
+from proxy.serve.relay.queues import Queue
 from proxy.serve.relay.results import COMPLETED, PAUSED, WANTS_ADVICE, Broken, Refused, Result
 from proxy.serve.relay.shortcut import Shortcut
 
@@ -34,6 +37,8 @@ class Leg:
     status = 0
     request_id = ""
     is_committed = is_too_large = False
+    limited_model: str | None = None  # set if the answer tells of the provider's own limit on that model
+    spot: tuple[Queue, Waiter] | None = None  # set if that limit has a queue
     _inflater: Inflater | None = None
     _shortcut: Shortcut | None = None
     _backlog: Iterator[bytes] | None = None  # the events of a whole answer that are yet to be delivered
@@ -72,7 +77,14 @@ class Leg:
     def on_head(self, status: int, headers: Headers, named: dict[bytes, bytes]) -> None:
         request_id = named.get(b"request-id") or named.get(b"x-request-id") or named.get(b"x-amzn-requestid") or b""
         self.status, self.request_id = status, request_id[:100].decode("latin-1")
+        if status == 200 and self.limited_model is not None and not named.keys().isdisjoint(LIMIT_HEADERS):
+            self.hear_limits(named)
         self.receive_head(headers, named)
+
+    def hear_limits(self, named: dict[bytes, bytes]) -> None:
+        self.context.services.queues.show_headroom(self.provider.name, self.limited_model or "", named)
+        if self.spot is not None:
+            self.spot[0].hear(self.spot[1], named)
 
     def on_data(self, data: bytes, is_last: bool) -> Shortcut | None:
         bypass = self.receive(data, is_last)

@@ -1,5 +1,7 @@
 """How an upstream request can end. Whatever the result, what it used is in the request's record already."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from proxy.messages.errors import ApiError, read_error
@@ -7,6 +9,7 @@ from proxy.messages.wire.headers import JSON, Headers
 from proxy.net.upstream import UpstreamError
 
 _OUT_OF_MONEY = ("Your credit balance is too low", "You have reached your specified")
+_SPEND_CAPS = ("spend_limit_reached", "insufficient_quota")
 
 
 class Completed(Struct, frozen=True, gc=False):
@@ -38,6 +41,16 @@ class Failure(Struct, gc=False):
 
 class Refused(Failure, gc=False):
     """The upstream's own error, as a status or as an event."""
+
+    is_queued: bool = False  # a queue has taken it in, so it may be waited out
+
+    def will_pass(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether it is a rate limit, and not a cap on spend. `headers` are as the upstream sent them."""
+        if self.status != 429 or headers.get(b"x-should-retry", b"").lower() == b"false":
+            return False
+        error = read_error(self.body)
+        is_cap = error.kind == "billing_error" or (error.code or "").endswith(_SPEND_CAPS)
+        return not is_cap and not error.message.startswith(_OUT_OF_MONEY)
 
     @property
     def is_out_of_money(self) -> bool:

@@ -1,10 +1,10 @@
-"""The one way in which a request goes upstream: reserve, authorize, fetch, and read the usage."""
+"""The one way in which a request goes upstream: reserve, wait, authorize, fetch, and read the usage."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from proxy.messages.errors import read_error
+from proxy.messages.errors import DO_NOT_RETRY, ApiError, read_error
 from proxy.messages.estimate import Demand
 from proxy.messages.stream.usage import LegUsage
 from proxy.messages.wire.splice import Buffer
@@ -12,11 +12,14 @@ from proxy.money.usage import read_usage
 from proxy.net.upstream import UpstreamError
 from proxy.observe.record import Attempt, milliseconds
 from proxy.routing.providers.base import CredentialError, Outbound
+from proxy.routing.queue.line import Waiter
 from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream
 from proxy.serve.relay.leg import Leg
+from proxy.serve.relay.place import Place
 from proxy.serve.relay.results import Broken, Failure, Refused, Result
 
+_MAY_WAIT = ("request", "heal")
 _OUTCOMES = {"timeout": "timeout", "cut": "cut"}
 
 
@@ -47,6 +50,14 @@ async def send(
             may_refuse = not context.has_begun or (spend.is_advisor and not record.bill.budgeted)
             if not ticket.covers(record, amount, may_refuse=may_refuse):
                 await ticket.reserve(amount)
+        if not on_own_credential:
+            leg.limited_model = spend.sent_model
+    if context.place is not None and purpose in _MAY_WAIT:
+        await _wait(leg, context.place)
+    elif leg.limited_model is not None and provider.settings.queue_seconds and purpose != "renewal":
+        # An answer that has begun does not wait, but the queue must know what it takes of the limit.
+        leg.spot = services.queues.of(provider.name, leg.limited_model), Waiter(record.key)
+        leg.spot[0].note_sent(leg.spot[1], time.monotonic())
     started, result = time.monotonic(), None
     attempt = Attempt(provider.name, target.model[:100], purpose, at_ms=milliseconds(started - record.started))
     record.attempts.append(attempt)
@@ -74,6 +85,8 @@ async def send(
             provider.doubt_credential()
         if isinstance(result, Failure):
             attempt.failure = result.cause
+            if leg.limited_model is not None and isinstance(result, Refused):
+                _note_limit(leg, result)
         return result
     finally:
         attempt.status, attempt.request_id = leg.status, leg.request_id
@@ -81,6 +94,22 @@ async def send(
         if spend is not None and _has_used_tokens(leg, request, spend, result):
             usage = record.usages[len(record.attempts) - 1] = read_usage(spend)
             record.bill.add(usage, services.prices)
+            if leg.spot is not None and usage.is_reported:
+                leg.spot[0].learn(usage)
+
+
+async def _wait(leg: Leg, place: Place) -> None:
+    context = leg.context
+    leg.spot = await place.wait(leg.target)
+    if context.record.queued and context.services.table.scope_named(context.record.key) is None:
+        raise ApiError(401, "This request's key was revoked or expired while it waited.", headers=DO_NOT_RETRY)
+
+
+def _note_limit(leg: Leg, refusal: Refused) -> None:
+    if refusal.will_pass(named := dict(leg.headers)):
+        leg.hear_limits(named)
+        if leg.spot is not None:
+            leg.spot[0].take(leg.spot[1], refusal, named)
 
 
 def _has_used_tokens(leg: Leg, request: Outbound, spend: LegUsage, result: Result | None) -> bool:

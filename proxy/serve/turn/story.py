@@ -7,6 +7,7 @@ from proxy.routing.table import Route
 from proxy.serve.body import read_body, whole_body
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream
+from proxy.serve.relay.place import Moved
 from proxy.serve.relay.results import Failure, Paused, Refused, Result, WantsAdvice
 from proxy.serve.relay.send import conclude
 from proxy.serve.turn.continuation import Continuation
@@ -17,14 +18,17 @@ from proxy.serve.turn.turn import Turn
 
 async def tell(turn: Turn) -> Result:
     """The whole story. Each step may raise `ApiError`, and `Exchange` records whatever comes of it."""
-    for target in turn.targets:
+    for target in turn.place or turn.targets:
         visit = turn.visit(target)
         try:
             result = await visit.send()
-            while isinstance(result, Refused) and await visit.heals(result):
+            while isinstance(result, Refused) and (turn.waits_out(result) or await visit.heals(result)):
                 result = await visit.send()
         except Limited as refusal:
             turn.pass_over(refusal)
+            continue
+        except Moved:
+            turn.move_on()
             continue
         if not isinstance(result, Failure):
             break

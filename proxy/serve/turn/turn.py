@@ -5,6 +5,7 @@ from typing import Self
 
 from proxy.messages.errors import ApiError, Limited
 from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE, EDITS_IN_FLIGHT
+from proxy.messages.stream.joiner import Joiner
 from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
 from proxy.routing.conversation import session_name
 from proxy.routing.policy.plan import Ask
@@ -13,9 +14,12 @@ from proxy.routing.table import Route, Target
 from proxy.serve.admit.capacity import Lease
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream, Form, State
+from proxy.serve.relay.place import Place
 from proxy.serve.relay.results import Broken, Refused, Result
 from proxy.serve.turn.retention import Need, Retention
 from proxy.serve.turn.visit import Visit
+
+_CACHE_SECONDS, _LONG_CACHE_SECONDS = 300.0, 3600.0
 
 
 class Turn:
@@ -28,6 +32,7 @@ class Turn:
         "client",
         "exchange",
         "last",
+        "place",
         "retention",
         "targets",
     )
@@ -45,6 +50,9 @@ class Turn:
         self.targets = self._recall.order(
             route, allowed_targets(route, ask.scope, ask.outline), ask.outline, self._is_own
         )
+        self.place: Place | None = None
+        if route.has_queue and is_clients and not ask.counts_tokens:
+            self.place = exchange.place = self._take_place()
         self._cools = len(route.targets) > 1
         self._failures: list[Refused | Broken] = []
         self._limited: Limited | None = None
@@ -63,6 +71,8 @@ class Turn:
         self.exchange.timed.remove(self)
         if self.last is not None:
             self.last.close()
+        if self.place is not None:
+            self._give_up_place(self.place)
         if isinstance(error, ApiError) and error.code == ADVISOR_OUTSIDE_SCOPE:
             record.reasons.append(ADVISOR_OUTSIDE_SCOPE)
             record.count("advisor_decisions", ADVISOR_OUTSIDE_SCOPE)
@@ -76,6 +86,23 @@ class Turn:
         self.last = Visit(self.exchange, self.client, self.retention, self._recall, target, delays_commit, is_own)
         return self.last
 
+    def waits_out(self, refusal: Refused) -> bool:
+        """Whether the request goes back into the queue. That is no heal, and cools nothing."""
+        if not refusal.is_queued or self.place is None or self.client.state is not State.WAITING:
+            return False
+        assert self.last is not None
+        self.last.joiner = Joiner(self.exchange.table.largest_event)  # the refusal may have come as an event
+        return True
+
+    def move_on(self) -> None:
+        """The request leaves a target's queue for another's room. If it was never sent there, that leaves no trace."""
+        assert self.last is not None
+        record, target = self.exchange.record, self.last.target
+        if record.attempts and record.attempts[-1].provider == target.provider.name:
+            record.count("failovers", target.provider.name, "rate-limit")
+        else:
+            self.last = None
+
     def fails_over(self, failure: Refused | Broken) -> bool:
         """Whether this failure calls for the next target. If so, this one cools for whomever the failure concerns."""
         status = 402 if isinstance(failure, Refused) and failure.is_out_of_money else failure.status
@@ -84,11 +111,12 @@ class Turn:
             return False
         assert self.last is not None
         target = self.last.target
-        # A 400 is the request's own fault, and a lost thread concerns one conversation.
-        if status != 400 and not (status == 404 and self.retention.ask.outline.envelope.has_thread):
+        # A 400 is the request's own fault, a lost thread concerns one conversation, and a queue does its own waiting.
+        is_lost_thread = status == 404 and self.retention.ask.outline.envelope.has_thread
+        if status != 400 and not is_lost_thread and not (isinstance(failure, Refused) and failure.is_queued):
             seconds = retry_after(failure.headers, self.exchange.table.server.cooldown_seconds)
             self._recall.cool(target, self._reach_of(failure, status, self.last), seconds, self._is_own)
-        if target is not self.targets[-1]:
+        if len(self.place.left) > 1 if self.place else target is not self.targets[-1]:
             self.exchange.record.count("failovers", target.provider.name, cause)
         self._failures.append(failure)
         return True
@@ -123,6 +151,26 @@ class Turn:
         if not self.retention.grow(len(client.kept)) and self.retention.need is Need.PAUSE and visit.stop_pausing():
             client.kept = None
             self.retention.let_go()
+
+    def _take_place(self) -> Place:
+        exchange, targets = self.exchange, self.targets
+        queued = [
+            target
+            for target in targets
+            if target.provider.settings.queue_seconds and not (self._is_own and target.provider.is_default)
+        ]
+        is_low, warm_seconds = exchange.scope.key.priority == "low", self._recall.warm_seconds(targets[0])
+        return Place(exchange.runtime.queues, exchange.record, targets, queued, is_low, warm_seconds)
+
+    def _give_up_place(self, place: Place) -> None:
+        record = self.exchange.record
+        place.close()
+        if self.last is not None and record.bill.cache is not None:
+            used, target = record.bill.cache.last, self.last.target
+            is_long = used.cache_write_1h and used.cache_write_1h == used.cache_write
+            lifetime = _LONG_CACHE_SECONDS if is_long else target.provider.settings.cache_ttl_seconds or _CACHE_SECONDS
+            age = time.monotonic() - record.started - record.attempts[-1].at_ms / 1000
+            self._recall.keep_warm(target, lifetime - age if used.cache_read or used.cache_write else 0)
 
     def _reach_of(self, failure: Refused | Broken, status: int, visit: Visit) -> Reach:
         """An answer that is too large, or too long in coming unstreamed, says more of the request than the target."""
