@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from proxy.app.admin.api import bears_token, serve_api, serve_console
+from proxy.app.admin.api import FRONT_PAGES, serve_api, serve_console, token_role
 from proxy.app.edits.store import Edit
 from proxy.config.urls import is_loopback
 from proxy.messages.errors import ApiError
@@ -61,6 +61,8 @@ class Routes:
         if path in _OWN_PAGES:
             return partial(_own_page, serves_metrics=not self._has_metrics_port), False
         is_admin = path.startswith(("/api/", "/console/")) or path == "/console"
+        if path in FRONT_PAGES and request.method == "GET":
+            is_admin = self._runtime.table.server.has_api
         if self._runtime.table.is_local_only:
             if not _is_local(request, may_be_own_page=is_admin):
                 return _not_local, True
@@ -81,7 +83,7 @@ async def _own_page(exchange: Exchange, *, serves_metrics: bool, is_trusted: boo
     if path == "/metrics" and serves_metrics:
         runtime.recorder.flush()
         runtime.update_gauges()
-        page = await asyncio.to_thread(runtime.metrics.render, by_key=is_trusted or bears_token(exchange))
+        page = await asyncio.to_thread(runtime.metrics.render, by_key=is_trusted or bool(token_role(exchange)))
         send(200, [(b"content-type", CONTENT_TYPE)], page)
     elif path == "/readyz" and runtime.is_draining:
         send(503, JSON, b'{"status":"draining"}')

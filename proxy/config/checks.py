@@ -1,11 +1,14 @@
 """Mistakes in a config that its shape does not show."""
 
+import importlib.util
 import re
 from fnmatch import fnmatchcase
+from ipaddress import ip_network
 
+from proxy.config.people import Override, settings_of
 from proxy.config.problems import ConfigError, nearest
-from proxy.config.schema import POSTGRES_SCHEMES, Combo, Config, Key, Provider, Server
-from proxy.config.urls import is_loopback, looks_like_url, parse_url
+from proxy.config.schema import POSTGRES_SCHEMES, Combo, Config, Issuer, Key, Provider, Server, Settings
+from proxy.config.urls import is_loopback, looks_like_url, parse_url, private_url
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _BATCHES = "/v1/messages/batches"
@@ -13,7 +16,7 @@ _BATCHES = "/v1/messages/batches"
 
 def holds_unguarded_keys(config: Config) -> bool:
     """Whether anyone who reaches the port could spend a provider's key."""
-    if config.keys or config.server.require_key:
+    if config.names_callers or config.server.require_key:
         return False
     return any(p.has_credential or p.headers or parse_url(p.base_url).userinfo for p in config.providers.values())
 
@@ -26,21 +29,32 @@ def check_exposure(config: Config, host: str) -> None:
         )
 
 
+def check_extras(config: Config) -> None:
+    if config.issuers and not all(map(importlib.util.find_spec, ("jwt", "cryptography"))):
+        name = next(iter(config.issuers))
+        raise ConfigError(f"issuers.{name}: needs the oidc extra. In the checkout, run: pip install '.[oidc]'")
+
+
 def check_config(config: Config) -> None:
     for name, provider in config.providers.items():
         _check_provider(f"providers.{name}", name, provider)
     for name, combo in config.combos.items():
         _check_combo(f"combos.{name}", name, combo, config)
-    secrets: dict[str, str] = {}
-    for name, key in config.keys.items():
-        _check_key(f"keys.{name}", key, config)
-        if (twin := secrets.setdefault(key.digest, name)) != name:
-            raise ConfigError(f"keys.{name}: is the same key as keys.{twin}. Make another with `seamline key {name}`.")
+    for name, issuer in config.issuers.items():
+        _check_issuer(f"issuers.{name}", name, issuer)
+    for name, team in config.teams.items():
+        if team.budget_usd is not None:
+            _check_is_counted_once(f"teams.{name}.budget_usd", config.server)
+    _check_secrets(config)
+    names = {f"issuers.{name}": f"{name}:" for name in config.issuers} | {f"keys.{name}": name for name in config.keys}
+    callers = {path: key for path, name in names.items() if (key := settings_of(config, name)) is not None}
+    for path, key in callers.items():
+        _check_settings(path, key, config)
     default = config.providers.get(config.default_provider or "")
-    if default is not None and not default.has_credential and not all(k.own_credential for k in config.keys.values()):
+    if default is not None and not default.has_credential and not all(k.own_credential for k in callers.values()):
         raise ConfigError(
-            f"providers.{config.default_provider}.api_key: missing. Client keys never go upstream, so with [keys] "
-            "the default provider needs its own, unless every key has own_credential."
+            f"providers.{config.default_provider}.api_key: missing. Client keys never go upstream, so with [keys] or "
+            "[issuers] the default provider needs its own, unless each of them has own_credential."
         )
     if config.advisor.mode != "off":
         model = config.advisor.model
@@ -55,7 +69,7 @@ def check_config(config: Config) -> None:
     _check_server(config.server)
 
 
-def check_expiry(label: str, key: Key) -> None:
+def check_expiry(label: str, key: Settings) -> None:
     try:
         key.expires_at  # noqa: B018
     except ValueError:
@@ -63,6 +77,15 @@ def check_expiry(label: str, key: Key) -> None:
 
 
 def _check_server(server: Server) -> None:
+    for network in server.trusted_proxies:
+        try:
+            ip_network(network, strict=False)
+        except ValueError:
+            raise ConfigError(
+                f'server.trusted_proxies: "{network}" is not an address, or a network such as "10.0.0.0/8".'
+            ) from None
+    if server.viewer_token is not None and server.viewer_token == server.admin_token:
+        raise ConfigError("server.viewer_token: must differ from server.admin_token.")
     state = server.state
     if state is not None and not state.startswith(("redis://", "rediss://", "unix://")):
         raise ConfigError("server.state: must be a redis://, rediss:// or unix:// URL.")
@@ -74,9 +97,13 @@ def _check_server(server: Server) -> None:
         raise ConfigError(f"server.{'tls_key' if server.tls_cert else 'tls_cert'}: missing. TLS needs both files.")
 
 
-def _check_provider(path: str, name: str, provider: Provider) -> None:
+def _check_name(path: str, name: str) -> None:
     if not _NAME.fullmatch(name):
         raise ConfigError(f"{path}: a name is up to 64 letters, digits, dots, hyphens and underscores.")
+
+
+def _check_provider(path: str, name: str, provider: Provider) -> None:
+    _check_name(path, name)
     try:
         parse_url(provider.base_url)
     except ValueError as error:
@@ -111,21 +138,56 @@ def _check_target(path: str, target: str, config: Config) -> None:
         raise ConfigError(f'{path}: no provider is named "{provider}". {nearest(provider, config.providers)}')
 
 
-def _check_key(path: str, key: Key, config: Config) -> None:
-    if (key.key is None) == (key.key_sha256 is None):
-        raise ConfigError(f"{path}: give exactly one of key and key_sha256.")
+def _check_issuer(path: str, name: str, issuer: Issuer) -> None:
+    _check_name(path, name)
+    if issuer.require is None:
+        raise ConfigError(
+            f"{path}.require: missing. An issuer may sign for strangers too, so say whom it admits, such as "
+            'require = { groups = "claude-users" }. To admit everyone whom it signs for, write require = {}.'
+        )
+    try:
+        url = private_url(issuer.jwks_url or issuer.issuer)
+    except ValueError as error:
+        raise ConfigError(f"{path}.{'jwks_url' if issuer.jwks_url else 'issuer'}: {error}.") from None
+    if issuer.jwks_url is None and (url.query or "/.well-known/" in url.path):
+        raise ConfigError(f"{path}.issuer: must be the tokens' iss, which has no query and no /.well-known/.")
+
+
+def _check_secrets(config: Config) -> None:
+    owners = {Key(key=config.server.viewer_token).digest: "server.viewer_token"} if config.server.viewer_token else {}
+    for name, key in config.keys.items():
+        path = f"keys.{name}"
+        if isinstance(key, Override):
+            if key.key is not None or key.key_sha256 is not None:
+                raise ConfigError(f"{path}: is a person who signs in with issuers.{key.issuer}. Remove the secret.")
+            if name == f"{key.issuer}:":
+                raise ConfigError(f"{path}: needs the person's name after the colon.")
+        elif (key.key is None) == (key.key_sha256 is None):
+            issuer, colon, _ = name.partition(":")
+            hint = f' No issuer is named "{issuer}". {nearest(issuer, config.issuers)}' if colon else ""
+            raise ConfigError(f"{path}: give exactly one of key and key_sha256.{hint}")
+        elif (twin := owners.setdefault(key.digest, path)) != path:
+            raise ConfigError(f"{path}: is the same key as {twin}. Make another with `seamline key {name}`.")
+
+
+def _check_is_counted_once(path: str, server: Server) -> None:
+    if server.ledger is None and server.state is not None:
+        raise ConfigError(
+            f"{path}: server.state suggests replicas, and each would count this budget alone. "
+            "Set server.ledger to a postgresql:// URL, or to a file if there is one machine."
+        )
+
+
+def _check_settings(path: str, key: Settings, config: Config) -> None:
     for provider in key.providers or ():
         if provider not in config.providers:
             raise ConfigError(
                 f'{path}.providers: no provider is named "{provider}". {nearest(provider, config.providers)}'
             )
     check_expiry(f"{path}.expires", key)
-    if key.has_budget and config.server.ledger is None and config.server.state is not None:
+    if key.has_budget:
         name = "budget_usd" if key.budget_usd is not None else "session_budget_usd"
-        raise ConfigError(
-            f"{path}.{name}: server.state suggests replicas, and each would count this budget alone. "
-            "Set server.ledger to a postgresql:// URL, or to a file if there is one machine."
-        )
+        _check_is_counted_once(f"{path}.{name}", config.server)
     for glob in key.paths or ():
         if not glob.startswith("/"):
             raise ConfigError(f'{path}.paths: each starts with a slash, such as "/v1/files*".')

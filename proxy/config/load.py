@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from proxy.config.checks import check_config
 from proxy.config.clouds import complete_provider
+from proxy.config.people import SETTINGS, Override, issuer_of
 from proxy.config.problems import ConfigError, check_shape, check_value, nearest
 from proxy.config.schema import ANTHROPIC_URL, Config, Provider, Server
 from proxy.config.simulation import simulated
@@ -78,7 +79,7 @@ class Source:
                 overrides[name] = check_value(self.flags[name], Server, name, "--" + name.replace("_", "-"))
             elif text := self.environ.get(variable, "").strip():
                 value: Any = text
-                if name == "tool_search_core":
+                if name in ("tool_search_core", "trusted_proxies"):
                     value = [part.strip() for part in text.split(",")]
                 elif name == "tool_search":
                     value = {"off": False, "no": False, "on": True, "yes": True}.get(text.lower(), text)
@@ -112,7 +113,12 @@ def _convert(document: dict[str, Any]) -> Config:
             if provider.setdefault("forward_advisor_tool", value) != value:
                 raise ConfigError(f"providers.{name}: forward_advisor_tool and forwardAdvisorTool disagree. Keep one.")
     check_shape(document, _SHAPE)
-    return msgspec.convert(document, Config, strict=False)
+    config = msgspec.convert(document, Config, strict=False)
+    for name, key in config.keys.items():
+        if (issuer := issuer_of(config, name)) is not None:
+            written = tuple(setting for setting in SETTINGS if setting in document["keys"][name])
+            config.keys[name] = Override(**asdict(key), issuer=issuer, written=written)
+    return config
 
 
 def _read_text(path: Path, label: str) -> str:

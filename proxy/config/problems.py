@@ -91,8 +91,10 @@ def _describe(shape: inspect.Type) -> str:
             return "true or false"
         case inspect.IntType(ge=least, le=most):
             return f"a whole number from {least}" + (f" to {most}" if most else " up")
-        case inspect.FloatType(gt=above):
-            return "a number above 0" if above is not None else "a number from 0 up"
+        case inspect.FloatType(gt=None, le=most):
+            return "a number from 0 " + (f"to {most:,.0f}" if most else "up")
+        case inspect.FloatType():
+            return "a number above 0"
         case inspect.VarTupleType(item_type=item, min_length=least):
             return f"a {'non-empty ' if least else ''}list in [brackets], each item {_describe(item)}"
         case inspect.Metadata(extra_json_schema={"description": description}):

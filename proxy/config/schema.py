@@ -19,6 +19,10 @@ Filled = Annotated[str, Meta(min_length=1)]
 Dollars = Annotated[float, Meta(ge=0, le=1e9)]
 # Claude Code hangs up on a response that has not begun after about 305 seconds.
 QueueSeconds = Annotated[float, Meta(ge=0, le=280, description="a number of seconds from 0 to 280")]
+Period = Literal["day", "week", "month"]
+Claims = Annotated[
+    dict[str, Filled | bool], Meta(description='a table of strings or booleans, such as { groups = "x" }')
+]
 Lever = Literal["observe", "on", "off"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$", description="64 hexadecimal digits")]
 Moment = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d", description="a date, such as 2027-03-01")]
@@ -50,6 +54,8 @@ class Server(Section, frozen=True):
     workers: Count = 1
     metrics_port: Port | None = None
     admin_token: Filled | None = None
+    viewer_token: Filled | None = None
+    trusted_proxies: tuple[Filled, ...] = ()
     require_key: bool | None = None  # unset, it is true once the ledger holds a request made with a client key
     tls_cert: Filled | None = None
     tls_key: Filled | None = None
@@ -78,6 +84,10 @@ class Server(Section, frozen=True):
     drain_seconds: Annotated[float, Meta(ge=0)] = 60
     cooldown_seconds: Seconds = 30
     log_format: Literal["auto", "json", "text", "off"] = "auto"
+
+    @property
+    def has_api(self) -> bool:
+        return self.admin_token is not None or self.viewer_token is not None
 
 
 class Overrides(Section, frozen=True, omit_defaults=True):
@@ -136,15 +146,15 @@ class Combo(Section, frozen=True):
     weights: tuple[Annotated[float, Meta(gt=0)], ...] | None = None
 
 
-class Key(Section, frozen=True):
-    key: Filled | None = None
-    key_sha256: Sha256 | None = None
+class Settings(Section, frozen=True):
+    """What a key may do. An issuer has them too, for each of its people."""
+
     models: tuple[str, ...] | None = None
     providers: tuple[str, ...] | None = None
     paths: tuple[Filled, ...] | None = None
     team: Filled | None = None
     budget_usd: Dollars | None = None
-    budget_period: Literal["day", "week", "month"] = "month"
+    budget_period: Period = "month"
     session_budget_usd: Dollars | None = None
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
@@ -155,6 +165,7 @@ class Key(Section, frozen=True):
     keep_warm: Lever | None = None
     add_markers: Lever | None = None
     tool_search: bool = True
+    disabled: bool = False
 
     @property
     def has_budget(self) -> bool:
@@ -168,9 +179,28 @@ class Key(Section, frozen=True):
         moment = datetime.fromisoformat(self.expires)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
+
+class Key(Settings, frozen=True):
+    key: Filled | None = None
+    key_sha256: Sha256 | None = None
+
     @property
     def digest(self) -> str:
         return (self.key_sha256 or hashlib.sha256((self.key or "").encode()).hexdigest()).lower()
+
+
+class Issuer(Settings, frozen=True, kw_only=True):
+    issuer: Filled
+    audience: Filled
+    require: Claims | None = None  # leaving it out is a mistake, which has its own advice
+    jwks_url: Filled | None = None
+    name_claim: Filled = "sub"
+    team_claim: Filled | None = None
+
+
+class Team(Section, frozen=True):
+    budget_usd: Dollars | None = None
+    budget_period: Period = "month"
 
 
 class Advisor(Section, frozen=True):
@@ -193,6 +223,12 @@ class Config(Section, frozen=True):
     providers: dict[str, Provider] = {}
     combos: dict[str, Combo] = {}
     keys: dict[str, Key] = {}
+    issuers: dict[str, Issuer] = {}
+    teams: dict[str, Team] = {}
     prices: dict[str, Price] = {}
     cache: Cache = field(default_factory=Cache)
     advisor: Advisor = field(default_factory=Advisor)
+
+    @property
+    def names_callers(self) -> bool:
+        return bool(self.keys or self.issuers)

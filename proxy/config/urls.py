@@ -56,6 +56,14 @@ def parse_url(url: str) -> BaseUrl:
     return BaseUrl(origin, parts.path.rstrip("/"), parts.query, userinfo)
 
 
+def private_url(url: str) -> BaseUrl:
+    """As `parse_url`, for a URL whose answers nobody on the way may change."""
+    parsed = parse_url(url)
+    if not (parsed.origin.tls or is_loopback(parsed.origin.host)):
+        raise ValueError("an issuer's URL must start with https://, unless it is on loopback")
+    return parsed
+
+
 def looks_like_url(text: str) -> bool:
     """Whether this is a URL, a mistyped one or SQLite's `:memory:`. None of those may become a file's name."""
     return "://" in text or re.match(r"[a-z+]*:", text) is not None

@@ -53,6 +53,11 @@ def without_secrets(document: dict[str, Any], environ: Mapping[str, str]) -> dic
             "key": str(secret).replace("$", _UNREAD)
         }
 
+    def issuer(table: dict[str, Any]) -> dict[str, Any]:
+        stand_ins = {"issuer": f"https://{_UNREAD}.invalid", "audience": _UNREAD, "require": {}}
+        stand_ins["jwks_url"] = stand_ins["issuer"]
+        return table | {name: item for name, item in stand_ins.items() if is_unset(table.get(name))}
+
     def server(table: dict[str, Any]) -> dict[str, Any]:
         lacking = {name for name, item in table.items() if name != "ledger" and is_unset(item)}
         if lacking & {"tls_cert", "tls_key"}:
@@ -61,8 +66,8 @@ def without_secrets(document: dict[str, Any], environ: Mapping[str, str]) -> dic
 
     kept = {}
     for section, value in document.items():
-        if section in ("providers", "keys") and isinstance(value, dict):
-            stand_in = provider if section == "providers" else key
+        if section in ("providers", "keys", "issuers") and isinstance(value, dict):
+            stand_in = {"providers": provider, "keys": key, "issuers": issuer}[section]
             kept[section] = {name: stand_in(item) if isinstance(item, dict) else item for name, item in value.items()}
         elif section == "server" and isinstance(value, dict):
             kept[section] = server(value)

@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec import Struct
 
-from proxy.config.schema import Key
+from proxy.config.people import Member
+from proxy.config.schema import Key, Team
 from proxy.messages.errors import Limited
 from proxy.money import refusals
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.reservations import LAPSE_SECONDS, BudgetScope, Claim, Holder, ReservationRequest
+from proxy.money.ledger.reservations import LAPSE_SECONDS, TEAM_MARK, BudgetScope, Claim, Holder, ReservationRequest
 from proxy.money.units import nanos, period_at
 
 _ROUND_SECONDS = 0.5
@@ -76,7 +77,7 @@ class Budgets:
     def __init__(self, ledger: Ledger, holder: Holder, workers: int, report: Callable[[Account], None]) -> None:
         self._ledger, self._holder, self._workers, self._report = ledger, holder, workers, report
         self._accounts: dict[BudgetScope, Account] = {}
-        self._current: dict[str, Account] = {}  # each key's, for the present period
+        self._current: dict[str, Account] = {}  # each key's and team's, for the present period
         self._settings_of: Callable[[str], Key | None] = lambda name: None
         self._waiters: list[_Waiter] = []
         self._wanted = asyncio.Event()
@@ -85,11 +86,12 @@ class Budgets:
         self._round_began: float | None = None
         self._heard_at = 0.0
 
-    def configure(self, settings_of: Callable[[str], Key | None]) -> None:
-        self._settings_of = settings_of
+    def configure(self, settings_of: Callable[[str], Key | None], teams: Mapping[str, Team]) -> None:
+        marked = {TEAM_MARK + name: _as_key(team) for name, team in teams.items()}
+        self._settings_of = lambda name: marked.get(name) or settings_of(name)
         self._current.clear()
         for account in self._accounts.values():
-            if (settings := settings_of(account.scope.key) or Key()) != account.settings:
+            if (settings := self._settings_of(account.scope.key) or Key()) != account.settings:
                 account.follow(settings)
         self._wanted.set()
 
@@ -97,12 +99,9 @@ class Budgets:
         """An empty reservation on each budget that covers a request. It must be settled."""
         accounts = []
         if settings.budget_usd is not None:
-            account = self._current.get(name)
-            if account is None or at >= account.ends_at:
-                period = period_at(at, settings.budget_period)
-                scope = BudgetScope(name, period.first_day)
-                account = self._current[name] = self._account(scope, settings, period.end.timestamp())
-            accounts.append(account)
+            accounts.append(self._for_period(name, settings, at))
+        if isinstance(settings, Member):
+            accounts.append(self._for_period(f"{TEAM_MARK}{settings.team}", _as_key(settings.team_budget), at))
         if settings.session_budget_usd is not None and session:
             accounts.append(self._account(BudgetScope(name, 0, session), settings, math.inf))
         for account in accounts:
@@ -285,6 +284,14 @@ class Budgets:
                     account.reserved += waiter.amount
             waiter.answer.set_result(claims)
 
+    def _for_period(self, name: str, settings: Key, at: float) -> Account:
+        account = self._current.get(name)
+        if account is None or at >= account.ends_at:
+            period = period_at(at, settings.budget_period)
+            scope = BudgetScope(name, period.first_day)
+            account = self._current[name] = self._account(scope, settings, period.end.timestamp())
+        return account
+
     def _account(self, scope: BudgetScope, settings: Key, ends_at: float) -> Account:
         if (account := self._accounts.get(scope)) is None:
             account = self._accounts[scope] = Account(scope, settings, ends_at)
@@ -303,14 +310,23 @@ class Budgets:
                     del self._current[account.scope.key]
 
 
+def _as_key(team: Team) -> Key:
+    return Key(budget_usd=team.budget_usd, budget_period=team.budget_period)
+
+
 def refuse_if_spent(reservation: Reservation) -> None:
     for account in reservation.accounts:
         if account.usd is not None and account.spent >= account.budget:
             if account.scope.session is not None:
                 raise refusals.session_spent(account.scope.key, account.usd)
             now, period = time.time(), account.settings.budget_period
-            raise refusals.budget_spent(account.scope.key, account.usd, period, period_at(now, period).end, now)
+            raise refusals.budget_spent(_owner(account), account.usd, period, period_at(now, period).end, now)
+
+
+def _owner(account: Account) -> str:
+    team = account.scope.team
+    return f'key "{account.scope.key}"' if team is None else f'team "{team}"'
 
 
 def _reserved(account: Account) -> Limited:
-    return refusals.budget_reserved(account.scope.key, account.usd or 0, is_session=account.scope.session is not None)
+    return refusals.budget_reserved(_owner(account), account.usd or 0, is_session=account.scope.session is not None)

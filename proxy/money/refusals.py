@@ -17,7 +17,8 @@ _SPENT = {
 _RESERVED_SECONDS = 2
 
 
-def budget_spent(key: str, usd: float, period: str, resets: datetime, now: float) -> Limited:
+def budget_spent(owner: str, usd: float, period: str, resets: datetime, now: float) -> Limited:
+    """`owner` is a key or a team in words, such as `team "search"`."""
     reset = str(int(resets.timestamp()))
     headers = {
         "retry-after": whole_seconds(resets.timestamp() - now),
@@ -26,7 +27,7 @@ def budget_spent(key: str, usd: float, period: str, resets: datetime, now: float
         _UNIFIED + "overage-period": _ADJECTIVES[period],
     }
     message = (
-        f'The key "{key}" has spent its {_ADJECTIVES[period]} budget of {_money(usd)}. '
+        f"The {owner} has spent its {_ADJECTIVES[period]} budget of {_money(usd)}. "
         f"It resets on {resets:%Y-%m-%d} at 00:00 UTC; the gateway's operator can raise it sooner."
     )
     return Limited("budget", message, _SPENT | headers, "billing_error")
@@ -40,9 +41,9 @@ def session_spent(key: str, usd: float) -> Limited:
     return Limited("session-budget", message, _SPENT, "billing_error")
 
 
-def budget_reserved(key: str, usd: float, *, is_session: bool) -> Limited:
+def budget_reserved(owner: str, usd: float, *, is_session: bool) -> Limited:
     message = (
-        f'The rest of the {"session " if is_session else ""}budget of {_money(usd)} for the key "{key}" is reserved '
+        f"The rest of the {'session ' if is_session else ''}budget of {_money(usd)} for the {owner} is reserved "
         "by requests that are still running. Try again when they end."
     )
     return Limited("reserved", message, {"retry-after": whole_seconds(_RESERVED_SECONDS)})

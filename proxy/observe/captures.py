@@ -139,7 +139,7 @@ def _write_all(captures: Iterable[_Capture], config: Config) -> str:
 
 def _masked(body: bytes, config: Config) -> bytes:
     body = _KEY.sub(_MASK, _TOKEN_FIELD.sub(rb"\1" + _MASK, body))
-    secrets = [config.server.admin_token, *(key.key for key in config.keys.values())]
+    secrets = [config.server.admin_token, config.server.viewer_token, *(key.key for key in config.keys.values())]
     for provider in config.providers.values():
         secrets += (provider.api_key, *(provider.headers or {}).values())
     for secret in secrets:

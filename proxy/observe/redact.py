@@ -14,7 +14,7 @@ _ECHO_WORDS, _SHORTEST_RUN = 3, 14
 _ECHO_CHARACTERS = 4
 _ECHO_PART, _SHORTEST_ODD_WORD, _LONGEST_PLAIN_WORD = 16, 12, 20
 _GAP = "…"
-_CREDENTIAL = re.compile(r"\bsk-[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{16,}")
+_CREDENTIAL = re.compile(r"\bsk-[\w*-]{8,}|\beyJ[\w-]{7,}\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
 # Local servers put what the model wrote after these words, and it can hold any quotation mark.
 _OUTPUT = re.compile(r"(Failed to parse input at pos \d+: ?|\blast read: |\braw=|\bfailed_generation['\"]?[:=] ?).+")
 _QUOTED = re.compile(

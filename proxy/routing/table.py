@@ -3,12 +3,14 @@
 import fnmatch
 import re
 import time
+from ipaddress import ip_network
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from proxy.config.checks import holds_unguarded_keys
+from proxy.config.people import Override, issuer_of, settings_of
 from proxy.config.schema import MB, Config, Key
 from proxy.messages.errors import ApiError
 from proxy.routing.providers.base import Provider
@@ -16,6 +18,7 @@ from proxy.routing.providers.formats import FORMATS
 
 Lane = Literal["native", "translated"]
 _MOST_KEPT_ROUTES, _LONGEST_KEPT_NAME = 1000, 200
+_MOST_KEPT_PEOPLE = 10_000
 
 
 class Target(Struct, frozen=True, gc=False):
@@ -40,10 +43,11 @@ class Route(Struct, frozen=True, gc=False):
 
 
 class Scope:
-    """What one client key may run."""
+    """What one client key, or one person whom an issuer signs for, may run."""
 
-    def __init__(self, name: str, key: Key) -> None:
-        self.name, self.key = name, key
+    def __init__(self, name: str, key: Key, issuer: str | None = None) -> None:
+        self.name, self.key, self.issuer = name, key, issuer
+        self.label = issuer or name  # in metrics, where a series for each person would have no bound
         self.expires_at = key.expires_at
         self.is_limited = key.models is not None or key.providers is not None
         self.limits_models = key.models is not None
@@ -90,9 +94,15 @@ class RoutingTable:
         # Only * is special in a combo's name, since a model's may end in [1m]. The one that spells out most wins.
         globs = sorted((name for name in self.combos if "*" in name), key=lambda name: -len(name.replace("*", "")))
         self._globs = [(name.replace("[", "[[]").replace("?", "[?]"), self.combos[name]) for name in globs]
-        self.scopes = {bytes.fromhex(key.digest): Scope(name, key) for name, key in config.keys.items()}
+        self.scopes = {
+            bytes.fromhex(key.digest): Scope(name, settings_of(config, name) or key)
+            for name, key in config.keys.items()
+            if not isinstance(key, Override)
+        }
+        self._people: dict[tuple[str, str | None], Scope] = {}
+        self.trusted_proxies = [ip_network(network, strict=False) for network in config.server.trusted_proxies]
         self._scopes_by_name = {scope.name: scope for scope in self.scopes.values()}
-        self.needs_key = bool(config.keys) or config.server.require_key
+        self.needs_key = config.names_callers or config.server.require_key
         self.is_local_only = holds_unguarded_keys(config)
         self._routes: dict[str, Route] = {}
         self.advisor = self.resolve(config.advisor.model or "") if config.advisor.mode != "off" else None
@@ -121,12 +131,26 @@ class RoutingTable:
         is_native = self.default.settings.format == "anthropic" and self.default.model_id(model) == model
         return Route(model, "native" if is_native else "translated", (Target(self.default, model),))
 
-    def scope_named(self, name: str) -> Scope | None:
-        """The rights that a key has now, for work that is done on its behalf later. `None` if it may not go on."""
+    def person(self, name: str, claimed_team: str | None) -> Scope | None:
+        """The scope of ISSUER:NAME. It stays one object, since a follow-up turn reuses a plan only under the same."""
+        if (scope := self._people.get((name, claimed_team))) is None:
+            issuer = issuer_of(self.config, name)
+            if issuer is None or (key := settings_of(self.config, name, claimed_team)) is None:
+                return None
+            if len(self._people) >= _MOST_KEPT_PEOPLE:
+                self._people.clear()
+            scope = self._people[name, claimed_team] = Scope(name, key, issuer)
+        return scope
+
+    def scope_named(self, name: str, team: str = "") -> Scope | None:
+        """The rights that a key has now, for work that is done on its behalf later. `None` if it may not go on.
+
+        `team` is the one that it was last recorded under, since only a token can tell a person's.
+        """
         if not name:
             return None if self.needs_key else UNLIMITED
-        scope = self._scopes_by_name.get(name)
-        return scope if scope is not None and time.time() < scope.expires_at else None
+        scope = self._scopes_by_name.get(name) or self.person(name, team or None)
+        return scope if scope is not None and not scope.key.disabled and time.time() < scope.expires_at else None
 
     def without_prefix(self, model: str) -> str:
         provider, _, bare = model.partition("/")

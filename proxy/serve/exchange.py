@@ -14,8 +14,9 @@ from proxy.net.reply import Reply
 from proxy.observe.record import Record
 from proxy.routing.providers.base import Provider
 from proxy.routing.table import UNLIMITED
+from proxy.serve.admit.address import client_address
 from proxy.serve.admit.capacity import Lease
-from proxy.serve.admit.keys import CREDENTIAL_REPLACED, Identity, check_key, identify
+from proxy.serve.admit.keys import CREDENTIAL_REPLACED, Identity, check_key, identify, judge_tokens
 from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.runtime import TICK_SECONDS, Runtime
@@ -53,7 +54,7 @@ class Exchange(Context):
             who.owner,
             who.session,
             who.agent,
-            connection.address,
+            who.address,
             who.user_agent,
             who.traceparent,
             who.tracestate,
@@ -75,6 +76,8 @@ class Exchange(Context):
         try:
             try:
                 if is_traffic:
+                    if self.identity.tokens is not None:
+                        await self._sign_in()
                     self._admit()
                     if self.ticket is not None and self.ticket.is_rated:
                         await self.ticket.enter()
@@ -106,11 +109,30 @@ class Exchange(Context):
             who = self.identity = self._identify()
             self.table, self.caller, self.scope = who.table, who.caller, who.scope or UNLIMITED
         if self.table.needs_key:
-            check_key(self.identity.scope, self.caller)
+            if self.identity.tokens is not None:
+                await self._sign_in()
+            check_key(self.identity)
+
+    async def admit_as_reader(self) -> None:
+        """Raise unless the caller has a client key or token that is good now. It is counted against no limit."""
+        await self._sign_in()
+        check_key(self.identity, is_traffic=False)
+
+    async def _sign_in(self) -> None:
+        who = self.identity
+        if who.tokens is not None:
+            await judge_tokens(who, who.tokens, self.runtime.limits.issuers)
+            self.scope = who.scope or UNLIMITED
+            if not self._stream.size:  # it is not admitted yet, so it holds nothing under its former owner
+                self.record.owner, runtime = who.owner, self.runtime
+                self.body_room, self._stream = Lease(runtime.in_flight, who.owner), Lease(runtime.streams, who.owner)
 
     def _identify(self) -> Identity:
         earlier: Identity | None = self.connection.remembered
-        who = self.connection.remembered = identify(self.runtime.table, Caller(self.request.raw_headers))
+        table, headers, address = self.runtime.table, self.request.raw_headers, self.connection.address
+        if table.trusted_proxies:
+            address = client_address(address, headers, table.trusted_proxies)
+        who = self.connection.remembered = identify(table, Caller(headers), address, self.runtime.limits.dropped)
         who.small_outline = earlier.small_outline if earlier else None
         return who
 
@@ -152,8 +174,10 @@ class Exchange(Context):
         runtime, record, caller = self.runtime, self.record, self.caller
         scope = self.scope
         if self.table.needs_key:
-            record.key, record.team = scope.name, scope.key.team or ""
-            check_key(self.identity.scope, caller)
+            who = self.identity
+            named = who.scope or who.lapsed or UNLIMITED
+            record.key, record.key_label, record.team = named.name, named.label, named.key.team or ""
+            check_key(who)
             if caller.credentials and not scope.key.own_credential:
                 record.reasons.append(CREDENTIAL_REPLACED)
         if runtime.is_draining:
@@ -170,7 +194,7 @@ class Exchange(Context):
 
     def _refuse(self, error: ApiError) -> None:
         if isinstance(error, Limited):
-            self.record.count("limited", self.scope.name, error.limit)
+            self.record.count("limited", self.scope.label, error.limit)
         if self.client.state is not State.ENDED:
             self.reply.keep_alive &= self.request.content.is_eof() and not self.runtime.is_leaving
             self.client.refuse(error)

@@ -29,7 +29,7 @@ def keys_of(text):
 
 @pytest.mark.parametrize("name", ["a", "b", "new.one"])
 def test_writing_changes_that_table_alone(text, name):
-    edited = write_table(tomlkit.parse(text), "keys", name, {"team": "t", "models": ("m",), "x": None}, lambda _: False)
+    edited = write_table(tomlkit.parse(text), "keys", name, {"team": "t", "models": ("m",), "x": None}, {})
     before = keys_of(text)
     assert keys_of(edited) == before | {name: before.get(name, {}) | {"team": "t", "models": ["m"]}}
     assert ("# About b\n[keys.b]" in edited) == ("# About b\n[keys.b]" in text)
@@ -42,7 +42,7 @@ def test_deleting_removes_that_table_alone(text, gone, left):
 
 @pytest.mark.parametrize("name", ["a", "b", "new"])
 def test_hiding_the_other_keys_changes_no_edit(text, name):
-    edits = [lambda document: write_table(document, "keys", name, {"max_streams": 2}, lambda _: False)]
+    edits = [lambda document: write_table(document, "keys", name, {"max_streams": 2}, {})]
     edits += [lambda document: delete_table(document, "keys", name)] if name != "new" else []
     for edit in edits:
         folded = Folded(text, name)

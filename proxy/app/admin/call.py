@@ -1,16 +1,22 @@
 """One call to the management API, as its handlers see it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from proxy.app.edits.store import Edit
 from proxy.messages.errors import ApiError
 from proxy.messages.wire.headers import JSON, Headers
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import read_object
+from proxy.money.ledger.database import Database, LedgerError
 from proxy.serve.body import read_body
 from proxy.serve.exchange import Exchange
+
+Role = Literal["admin", "viewer", "key"]
+_Shown = TypeVar("_Shown")
+_LEDGER_SECONDS = 3
 
 
 class EditConfig(Protocol):
@@ -31,20 +37,22 @@ class Page(NamedTuple):
 
 
 class Call:
-    def __init__(self, exchange: Exchange, name: str, edit_config: EditConfig) -> None:
-        """`name` is the last part of the path, where the route has one."""
+    def __init__(self, exchange: Exchange, name: str, edit_config: EditConfig, role: Role) -> None:
+        """`name` is the key or provider that the path names, if any."""
         self.exchange, self.runtime, self.name, self.edit_config = exchange, exchange.runtime, name, edit_config
         self.method, self.headers = exchange.request.method, exchange.request.headers
-        self.query = dict(exchange.request.query)
+        self.query, self.role = dict(exchange.request.query), role
+        if role == "key":  # whatever a client key asks, it is shown its own rows alone
+            self.query["key"] = exchange.scope.name
 
     def refuse_query(self) -> None:
-        if self.query:
-            raise ApiError(400, f"{next(iter(self.query))[:100]}: unknown parameter. This route takes none.")
+        for name in filter(self._is_callers, self.query):
+            raise ApiError(400, f"{name[:100]}: unknown parameter. This route takes none.")
 
     def refuse_repeats(self) -> None:
         """Refuse a parameter that is given twice, since using one of the two would give a wrong figure."""
         for name, times in Counter(name for name, _ in self.exchange.request.query.items()).items():
-            if times > 1:
+            if times > 1 and self._is_callers(name):
                 raise ApiError(400, f"{name[:100]}: is given {times} times. Give it once.")
 
     async def body(self) -> dict[str, Any]:
@@ -52,6 +60,19 @@ class Call:
         if body is None:
             raise ApiError(400, "The body must be a JSON object.")
         return body
+
+    async def with_spend(self, show: Callable[[Database | None], _Shown]) -> _Shown:
+        """`show` gets no ledger if that is down, so that keys can still be seen and managed."""
+        recorder = self.runtime.recorder
+        recorder.flush()
+        try:
+            async with asyncio.timeout(_LEDGER_SECONDS):
+                return await recorder.ledger.read(show)
+        except (LedgerError, TimeoutError):
+            return show(None)
+
+    def _is_callers(self, parameter: str) -> bool:
+        return parameter != "key" or self.role != "key"
 
 
 Handler = Callable[[Call], Awaitable[Any]]

@@ -1,63 +1,87 @@
 """`/api/keys`."""
 
-import asyncio
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import tomlkit
 
 from proxy.app.admin.call import Call, Page
+from proxy.app.edits import keys
 from proxy.app.edits.key_spending import list_keys
-from proxy.app.edits.keys import add_key, change_key, delete_key, find_key, new_secret, read_changes
+from proxy.app.edits.store import Edit
+from proxy.config.people import issuer_of
 from proxy.config.schema import Config, Key
-from proxy.money.ledger.database import LedgerError
-
-_LEDGER_SECONDS = 3
+from proxy.messages.errors import ApiError
+from proxy.messages.wire.headers import JSON
+from proxy.messages.wire.splice import encode
 
 
 async def listing(call: Call) -> Any:
+    with_etags = call.query.pop("etags", "false")
     call.refuse_query()
-    return {"keys": await _shown(call, call.runtime.table.config.keys)}
+    if with_etags not in ("true", "false"):
+        raise ApiError(400, "etags: must be true or false.")
+    config = call.runtime.table.config
+    found: dict[str, Any] = {"keys": await call.with_spend(partial(list_keys, config=config, names=config.keys))}
+    if with_etags == "true":
+        found["etags"] = {name: _etag(call, key) for name, key in config.keys.items()}
+    return found
 
 
 async def one(call: Call) -> Any:
     call.refuse_query()
-    name, secret = call.name, None
-    if call.method != "GET":
-        if call.method == "DELETE":
-            await call.edit_config(partial(delete_key, name=name), name)
-        else:
-            secret = await _save(call)
-        call.runtime.log.event("info", "Key written", method=call.method, key=name)
+    if call.method == "GET":
+        return await _shown(call)
     if call.method == "DELETE":
-        return {"name": name, "deleted": True}
-    (shown,) = await _shown(call, {name: find_key(call.runtime.table.config, name)})
-    return Page.created(shown | {"key": secret}) if secret else shown
-
-
-async def _save(call: Call) -> str | None:
-    """Write the key. Return its secret if it is new. That is decided under the file's lock, as two calls may race."""
-    changes, secret = read_changes(await call.body()), None
+        return keys.deletion(await _write(call, partial(keys.delete_key, name=call.name)), call.name)
+    changes, secret = keys.read_changes(await call.body()), keys.new_secret()
 
     def edit(document: tomlkit.TOMLDocument, config: Config) -> str:
-        nonlocal secret
-        secret = None
         if call.method == "PUT" and (call.name not in config.keys or call.headers.get("if-none-match") == "*"):
-            secret = new_secret()
-            return add_key(document, config, call.name, secret, changes)
-        return change_key(document, config, call.name, changes, replacing=call.method == "PUT")
+            return keys.add_key(document, config, call.name, secret, changes)
+        return keys.change_key(document, config, call.name, changes, replacing=call.method == "PUT")
 
-    await call.edit_config(edit, call.name)
-    return secret
+    before = await _write(call, edit)
+    if call.name in before.keys:
+        return await _shown(call)
+    return await _shown(call, None if issuer_of(before, call.name) else secret, 201)
 
 
-async def _shown(call: Call, keys: Mapping[str, Key]) -> list[dict[str, Any]]:
-    """The keys with their spend, or without it if the ledger is down, so that they can still be managed."""
-    recorder = call.runtime.recorder
-    recorder.flush()
-    try:
-        async with asyncio.timeout(_LEDGER_SECONDS):
-            return await recorder.ledger.read(lambda db: list_keys(db, keys))
-    except (LedgerError, TimeoutError):
-        return list_keys(None, keys)
+async def rotate(call: Call) -> Page:
+    call.refuse_query()
+    secret = keys.new_secret()
+    await _write(call, partial(keys.rotate_key, name=call.name, secret=secret))
+    return await _shown(call, secret)
+
+
+async def _write(call: Call, edit: Edit) -> Config:
+    """Gives the config that was edited. All is decided by that one, under the file's lock, as two calls may race."""
+    edited: list[Config] = []
+
+    def checked(document: tomlkit.TOMLDocument, config: Config) -> str:
+        _check_is_unchanged(call, config.keys.get(call.name))
+        edited.append(config)
+        return edit(document, config)
+
+    await call.edit_config(checked, call.name)
+    call.runtime.log.event("info", "Key written", method=call.method, key=call.name)
+    return edited[-1]
+
+
+def _check_is_unchanged(call: Call, key: Key | None) -> None:
+    if lines := call.headers.getall("if-match", None):
+        # A proxy that compresses answers marks their tags as weak.
+        tags = {tag.strip().removeprefix("W/") for tag in ",".join(lines).split(",")}
+        if key is None or tags.isdisjoint(("*", _etag(call, key))):
+            raise ApiError(412, "This key has changed since it was read, so nothing was written. Read it again.")
+
+
+def _etag(call: Call, key: Key) -> str:
+    return keys.etag_of(key, call.exchange.table.server.admin_token or "")
+
+
+async def _shown(call: Call, secret: str | None = None, status: int = 200) -> Page:
+    config = call.runtime.table.config
+    etag = _etag(call, keys.find_key(config, call.name))
+    (shown,) = await call.with_spend(partial(list_keys, config=config, names=[call.name]))
+    return Page(encode(shown | {"key": secret} if secret else shown), [*JSON, (b"etag", etag.encode())], status)

@@ -1,14 +1,16 @@
 """`seamline check`."""
 
+import json
 import tomllib
 
 from proxy.app.cli.app import ConfigFile, FirstParty, Upstream, app, source_of
 from proxy.app.edits.keys import stated_settings
 from proxy.app.process.certificate import load_certificate
-from proxy.config.checks import check_exposure
+from proxy.config.checks import check_exposure, check_extras
 from proxy.config.clouds import BEDROCK, endpoint_of
+from proxy.config.people import Override
 from proxy.config.problems import ConfigError
-from proxy.config.schema import CLOUD_AUTHS, Config, Key
+from proxy.config.schema import CLOUD_AUTHS, Config, Issuer, Settings
 from proxy.net.compiled import RELAY
 from proxy.routing.providers.base import Provider
 from proxy.routing.providers.credentials import credential_for
@@ -29,6 +31,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     source = source_of(file, upstream, first_party)
     config = source.load()
     check_exposure(config, config.server.host)
+    check_extras(config)
     load_certificate(config.server)
     table, credentials = RoutingTable(config), _cloud_credentials(config)
     if source.path and not tomllib.loads(source.read()):
@@ -53,10 +56,15 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     routes["any other name"] = table.default.name if table.default else "refused: there is no default_provider"
     _section("Routes", routes)
     keys = {name: _describe_key(key) for name, key in config.keys.items()}
-    _section(
-        "Client keys",
-        keys or {"none": _WITHOUT_KEYS[config.server.require_key]},
-    )
+    if keys or not config.issuers:
+        _section("Client keys", keys or {"none": _WITHOUT_KEYS[config.server.require_key]})
+    if config.issuers:
+        _section("Issuers", {name: _describe_issuer(issuer) for name, issuer in config.issuers.items()})
+    budgets = {
+        n: f"${t.budget_usd:,.2f} a {t.budget_period}" for n, t in config.teams.items() if t.budget_usd is not None
+    }
+    if budgets:
+        _section("Team budgets", budgets)
     advisor = config.advisor
     if advisor.mode != "off":
         _section("Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
@@ -95,7 +103,14 @@ def _geographies(config: Config) -> dict[str, str]:
     }
 
 
-def _describe_key(key: Key) -> str:
+def _describe_issuer(issuer: Issuer) -> str:
+    admitted = " and ".join(f"{claim}={json.dumps(value)}" for claim, value in (issuer.require or {}).items())
+    return f"{issuer.issuer}, not tried; admits {admitted or 'everyone whom it signs for'}; {_describe_key(issuer)}"
+
+
+def _describe_key(key: Settings) -> str:
+    if isinstance(key, Override):
+        return "; ".join((f"as issuers.{key.issuer}", *stated_settings(key, apart_from=())))
     scope = f"models: {_listed(key.models)}", f"providers: {_listed(key.providers)}"
     return "; ".join((*scope, *stated_settings(key, apart_from=("models", "providers"))))
 

@@ -4,68 +4,102 @@ import json
 import os
 import stat
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import tomlkit
 import typer
 
 from proxy.app.cli.app import ConfigFile, app, source_without_secrets
 from proxy.app.cli.reports import AsJson, LedgerFlag, print_json, print_table
 from proxy.app.edits.key_spending import list_keys
-from proxy.app.edits.keys import add_key, check_name, delete_key, new_secret, stated_settings, with_hash
-from proxy.app.edits.store import edit_config
+from proxy.app.edits.keys import (
+    add_key,
+    change_key,
+    check_lists,
+    check_name,
+    delete_key,
+    deletion,
+    new_secret,
+    rotate_key,
+    stated_settings,
+    with_hash,
+)
+from proxy.app.edits.store import Edit, edit_config
 from proxy.app.edits.tables import stanza, writable
 from proxy.config.checks import check_expiry
+from proxy.config.people import SETTINGS, issuer_of, settings_of
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Key
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.store import Store
 
 _SHOWN_ONCE = "The key, which is shown only now:\n\n{}\n"
-_FLAGS = {
-    "team": "--team",
+_FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS} | {
     "budget_usd": "--budget",
     "budget_period": "--period",
     "session_budget_usd": "--session-budget",
-    "expires": "--expires",
-    "own_credential": "--own-credential",
 }
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
 
 
 @app.command()
 def key(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", hidden=True)],
     # Not SEAMLINE_CONFIG: a script that only prints a key must not start to edit the file.
-    config: Annotated[
-        Path | None, typer.Option("--config", "-c", metavar="FILE", help="Add the key to this config file.")
-    ] = None,
+    config: Annotated[Path | None, _option("FILE", "Add the key to this config file.", "--config", "-c")] = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="Remove the key from the config file instead.")] = False,
-    team: Annotated[str | None, typer.Option(metavar="NAME", help="The team that its spend is counted to.")] = None,
-    budget: Annotated[float | None, typer.Option(metavar="USD", help="The most it may spend in a period.")] = None,
-    period: Annotated[
-        str | None, typer.Option(metavar="day|week|month", help="The budget's period. A month by default.")
+    rotate: Annotated[bool, typer.Option("--rotate", help="Give the key a new secret, and keep its settings.")] = False,
+    team: Annotated[str | None, _option("NAME", "The team that its spend is counted to.")] = None,
+    budget_usd: Annotated[float | None, _option("USD", "The most it may spend in a period.", "--budget")] = None,
+    budget_period: Annotated[
+        str | None, _option("day|week|month", "The budget's period. A month by default.", "--period")
     ] = None,
-    session_budget: Annotated[float | None, typer.Option(metavar="USD", help="The most for one session.")] = None,
-    expires: Annotated[str | None, typer.Option(metavar="DATE", help="The day on which it stops working.")] = None,
+    session_budget_usd: Annotated[float | None, _option("USD", "The most for one session.", "--session-budget")] = None,
+    models: Annotated[list[str] | None, _option("GLOB,...", "The only models that it may use.")] = None,
+    providers: Annotated[list[str] | None, _option("NAME,...", "The only providers that it may use.")] = None,
+    paths: Annotated[list[str] | None, _option("GLOB,...", "Other paths that it may reach.")] = None,
+    requests_per_minute: Annotated[int | None, _option("COUNT", "The most requests in a minute.")] = None,
+    tokens_per_minute: Annotated[int | None, _option("COUNT", "The most tokens in a minute.")] = None,
+    max_streams: Annotated[int | None, _option("COUNT", "The most requests at once.")] = None,
+    priority: Annotated[str | None, _option("normal|low", "Its place in a provider's queue.")] = None,
+    keep_warm: Annotated[str | None, _option("observe|on|off", "Whether its cache entries are renewed.")] = None,
+    add_markers: Annotated[str | None, _option("observe|on|off", "Whether cache markers are added for it.")] = None,
+    expires: Annotated[str | None, _option("DATE", "The day on which it stops working.")] = None,
     own_credential: Annotated[
-        bool, typer.Option("--own-credential", help="Its holder brings a Claude subscription or an API key.")
-    ] = False,
+        bool | None, typer.Option(help="Its holder brings a Claude subscription or an API key.")
+    ] = None,
+    tool_search: Annotated[bool | None, typer.Option(help="Whether tool search may be added for it.")] = None,
+    disabled: Annotated[bool | None, typer.Option("--disabled/--enabled", help="Refuse it, or stop doing so.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a client key for NAME, or revoke it. The key is printed once."""
-    given = zip(_FLAGS, (team, budget, period, session_budget, expires, own_credential or None), strict=True)
-    settings = {
-        setting: writable(value, Key, setting, _FLAGS[setting]) for setting, value in given if value is not None
-    }
-    if not revoke:
+    """Make a client key for NAME, or rotate, disable or revoke it. The key is printed once.
+
+    A NAME of the form ISSUER:PERSON gets no secret. Its settings beat the issuer's for that person.
+    """
+    settings = _settings(context.params)
+    if not (revoke or rotate):
         _make(name, config, settings, as_json)
-    elif settings:
-        raise ConfigError(f"{_FLAGS[next(iter(settings))]}: describes a new key, so it cannot go with --revoke.")
-    elif config is None:
-        raise ConfigError("--revoke: needs --config, the file that holds the key.")
-    else:
+        return
+    action = "--revoke" if revoke else "--rotate"
+    if revoke and rotate:
+        raise ConfigError("--rotate: keeps the key, so it cannot go with --revoke.")
+    if settings:
+        raise ConfigError(f"{_FLAGS[next(iter(settings))]}: describes a new key, so it cannot go with {action}.")
+    if config is None:
+        raise ConfigError(f"{action}: needs --config, the file that holds the key.")
+    if revoke:
         _revoke(name, config, as_json)
+    else:
+        secret = new_secret()
+        _edit(config, name, partial(rotate_key, name=name, secret=secret))
+        _show_secret(name, secret, {}, as_json, f"Its hash replaced the old one in {config}.")
 
 
 @app.command()
@@ -82,22 +116,64 @@ def keys(
     if as_json:
         print_json({"keys": listed})
     elif listed:
-        rows = [_row(shown, loaded.keys[shown["name"]]) for shown in listed]
+        rows = [_row(shown, settings_of(loaded, shown["name"]) or Key()) for shown in listed]
         print_table(list(rows[0]), rows, ())
     else:
         print(f"{config} has no client keys. Make one with `seamline key NAME --config FILE`.")
 
 
-def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool) -> None:
-    check_name(name)
+def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for name, flag in _FLAGS.items():
+        value = given[name]
+        if isinstance(value, list | tuple):
+            value = [item.strip() for text in value for item in text.split(",") if item.strip()] if value else None
+        if value is not None:
+            settings[name] = writable(value, Key, name, flag)
+    check_lists(settings, prefix="--")
     check_expiry("--expires", Key(**settings))
+    return settings
+
+
+def _edit(path: Path, name: str, edit: Edit) -> Config:
+    """Gives the config as it was before."""
+    edited: list[Config] = []
+
+    def noting(document: tomlkit.TOMLDocument, config: Config) -> str:
+        edited.append(config)
+        return edit(document, config)
+
+    edit_config(source_without_secrets(path), noting, key=name)
+    return edited[-1]
+
+
+def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool) -> None:
     secret = new_secret()
+    if path is None:
+        check_name(name)
+        _show_secret(name, secret, settings, as_json, None)
+        return
+
+    def edit(document: tomlkit.TOMLDocument, config: Config) -> str:
+        if name in config.keys and list(settings) == ["disabled"]:
+            return change_key(document, config, name, settings, replacing=False)
+        return add_key(document, config, name, secret, settings)
+
+    before = _edit(path, name, edit)
+    if name in before.keys:
+        said = f'"{name}" is now {"disabled" if settings["disabled"] else "enabled"} in {path}.'
+        print(json.dumps({"name": name, **settings}) if as_json else said)
+    elif issuer := issuer_of(before, name):
+        said = f'The settings of "{name}" were added to {path}. They sign in with "{issuer}", so there is no secret.'
+        print(json.dumps({"name": name, "stanza": stanza("keys", name, settings)}) if as_json else said)
+    else:
+        _show_secret(name, secret, settings, as_json, f"Its hash was added to {path}.")
+
+
+def _show_secret(name: str, secret: str, settings: dict[str, Any], as_json: bool, stored: str | None) -> None:
+    """`stored` says where its hash went. Without that, the table is printed for the user to add."""
     values = with_hash(secret, settings)
     table = stanza("keys", name, values)
-    if path is not None:
-        edit_config(
-            source_without_secrets(path), partial(add_key, name=name, secret=secret, settings=settings), key=name
-        )
     # Output that goes to a file may be going to the config itself.
     is_saved = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     shown = sys.stderr if is_saved else sys.stdout
@@ -106,32 +182,28 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
     if as_json:
         fields = {"name": name, "key": secret, "keySha256": values["key_sha256"], "stanza": table}
         print(json.dumps({field: value for field, value in fields.items() if not (is_saved and field == "key")}))
-    elif path is not None:
-        print(f"Its hash was added to {path}.", file=shown)
+    elif stored is not None:
+        print(stored, file=shown)
     else:
         # In a file, the empty line also ends a last line that had no line break.
         print("" if is_saved else "Add this to the config:\n")
-        print(f'{table}# models = ["claude-sonnet-*"]')
+        print(table.rstrip() if "models" in settings else f'{table}# models = ["claude-sonnet-*"]')
 
 
 def _revoke(name: str, path: Path, as_json: bool) -> None:
-    left = edit_config(source_without_secrets(path), partial(delete_key, name=name), key=name)
-    print(json.dumps({"name": name, "deleted": True}) if as_json else f'The key "{name}" was removed from {path}.')
-    if not left.keys and not left.server.require_key:
-        print(
-            "seamline: that was the last key. Every caller gets 401, and after a restart too if a key was ever used "
-            "and server.require_key is not false.",
-            file=sys.stderr,
-        )
+    told = deletion(_edit(path, name, partial(delete_key, name=name)), name)
+    print(json.dumps(told) if as_json else f'The key "{name}" was removed from {path}.')
+    if "note" in told:
+        print(f"seamline: {told['note']}", file=sys.stderr)
 
 
 def _listed(config: Config) -> list[dict[str, Any]]:
     try:
         with Store(str(config.server.ledger)).reading() as db:
-            return list_keys(db, config.keys)
+            return list_keys(db, config, config.keys)
     except LedgerError as error:
         print(f"seamline: spend is not shown: {error}", file=sys.stderr)
-    return list_keys(None, config.keys)
+    return list_keys(None, config, config.keys)
 
 
 def _row(shown: dict[str, Any], key: Key) -> dict[str, str | None]:

@@ -57,7 +57,7 @@ def save_provider(
     if table is not None and "forward_advisor_tool" in values:
         table.pop("forwardAdvisorTool", None)
     _pin_default(document, config)
-    return write_table(document, "providers", name, values, lambda key: _is_same(old, key, values[key]))
+    return write_table(document, "providers", name, values, _loaded(old, values))
 
 
 def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -> str:
@@ -66,6 +66,7 @@ def delete_provider(document: tomlkit.TOMLDocument, config: Config, name: str) -
     prefix = name + "/"
     users = [f"combo {n}" for n, combo in config.combos.items() if any(t.startswith(prefix) for t in combo.targets)]
     users += [f"key {n}" for n, key in config.keys.items() if name in (key.providers or ())]
+    users += [f"issuer {n}" for n, issuer in config.issuers.items() if name in (issuer.providers or ())]
     users += ["the Advisor"] if (config.advisor.model or "").startswith(prefix) else []
     users += ["default_provider"] if name == config.default_provider else []
     if users:
@@ -122,7 +123,10 @@ def _pin_default(document: tomlkit.TOMLDocument, config: Config) -> None:
         document["default_provider"] = config.default_provider
 
 
-def _is_same(old: Provider | None, key: str, new: Any) -> bool:
+def _loaded(old: Provider | None, values: Mapping[str, Any]) -> dict[str, Any]:
+    """What the provider's settings mean now. Another spelling of its URL is no change."""
     if old is None:
-        return False
-    return bool(parse_url(old.base_url) == parse_url(new) if key == "base_url" else getattr(old, key) == new)
+        return {}
+    loaded: dict[str, Any] = msgspec.to_builtins(old)
+    url = values.get("base_url")
+    return loaded | {"base_url": url} if url and parse_url(url) == parse_url(old.base_url) else loaded

@@ -2,12 +2,13 @@
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from difflib import SequenceMatcher
 from typing import Any
 
 import msgspec
 import tomlkit
-from tomlkit.items import InlineTable, Table
+from tomlkit.items import Array, InlineTable, Table
 
 from proxy.config.problems import ConfigError, check_value, nearest
 from proxy.messages.errors import ApiError
@@ -47,28 +48,56 @@ def writable(value: Any, section: type[msgspec.Struct], name: str, label: str) -
 
 
 def write_table(
-    document: tomlkit.TOMLDocument, group: str, name: str, values: Mapping[str, Any], is_same: Callable[[str], bool]
+    document: tomlkit.TOMLDocument, group: str, name: str, values: Mapping[str, Any], loaded: Mapping[str, Any]
 ) -> str:
-    """The file's text with `values` set in `[group.name]`. An unchanged one is left as written, perhaps as `${VAR}`."""
+    """The file's text with `values` set in `[group.name]`. `loaded` is what that table's settings mean now."""
     tables = document.get(group, {})
     if name in tables:
-        table = tables[name]
-        # tomlkit counts the comments above the next table as the end of this one, and would add keys below them.
-        body, below = table.value.body if isinstance(table, Table) else [], []
-        while body and body[-1][0] is None:
-            below.append(body.pop())
-        for key, value in values.items():
-            if value is None:
-                table.pop(key, None)
-            elif key not in table or not is_same(key):
-                table[key] = _item(value)
-        body += reversed(below)
+        _update(tables[name], values, loaded)
         return document.as_string()
     if isinstance(tables, InlineTable):
         tables[name] = _item({key: value for key, value in values.items() if value is not None})
         return document.as_string()
     # The table is appended as text. tomlkit would put it right after a dotted key, where it swallows later keys.
     return f"{document.as_string().rstrip()}\n\n{stanza(group, name, values)}".lstrip()
+
+
+def write_server(text: str, values: Mapping[str, Any]) -> str:
+    document = tomlkit.parse(text)
+    if "server" not in document:
+        return f"{text.rstrip()}\n\n{tomlkit.dumps({'server': values})}"
+    _update(document["server"], values, {})
+    return document.as_string()
+
+
+def _update(table: Any, values: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
+    """Change only what differs, down to a list's items, so that comments and `${VAR}` forms stay."""
+    # tomlkit counts the comments above the next table as the end of this one, and would add keys below them.
+    body, below = table.value.body if isinstance(table, Table) else [], []
+    while body and body[-1][0] is None:
+        below.append(body.pop())
+    for key, value in values.items():
+        written, old = table.get(key), loaded.get(key)
+        if value is None:
+            table.pop(key, None)
+        elif written is not None and old == value:
+            continue
+        elif isinstance(written, Array) and isinstance(old, tuple) and len(old) == len(written):
+            _update_list(written, old, value)
+        elif isinstance(written, MutableMapping) and isinstance(old, Mapping) and isinstance(value, Mapping) and value:
+            _update(written, dict.fromkeys(old) | dict(value), old)
+        else:
+            table[key] = _item(value)
+    body += reversed(below)
+
+
+def _update_list(written: Array, old: Sequence[str], new: Sequence[str]) -> None:
+    forms = dict(zip(old, written.unwrap(), strict=True))
+    for change, start, end, first, last in reversed(SequenceMatcher(None, old, new, autojunk=False).get_opcodes()):
+        if change != "equal":
+            for item in reversed(new[first:last]):
+                written.insert(end, forms.get(item, item))
+            del written[start:end]
 
 
 def delete_table(document: tomlkit.TOMLDocument, group: str, name: str) -> str:

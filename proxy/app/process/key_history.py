@@ -22,14 +22,14 @@ class KeyHistory:
         return self._shared.has(Flag.HAS_HAD_KEYS) or self._shared.has(Flag.HAD_KEYS_EARLIER)
 
     def note(self, config: Config) -> None:
-        if config.keys:
+        if config.names_callers:
             self._shared.set(Flag.HAS_HAD_KEYS)
 
     def note_earlier_keys(self) -> None:
         self._shared.set(Flag.HAD_KEYS_EARLIER)
 
     def depends_on_ledger(self, config: Config) -> bool:
-        return not config.keys and config.server.require_key is None and not self.had_keys
+        return not config.names_callers and config.server.require_key is None and not self.had_keys
 
     def is_undecided(self, config: Config) -> bool:
         return not self._shared.has(Flag.LEDGER_WAS_READ) and self.depends_on_ledger(config)
@@ -45,6 +45,6 @@ class KeyHistory:
     def guarded(self, config: Config) -> Config:
         """The config to run. `require_key = false` forgives the keys of earlier instances, but not this one's."""
         is_closed = self.had_keys if config.server.require_key is None else self._shared.has(Flag.HAS_HAD_KEYS)
-        if config.keys or not is_closed:
+        if config.names_callers or not is_closed:
             return config
         return replace(config, server=replace(config.server, require_key=True))

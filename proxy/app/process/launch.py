@@ -23,7 +23,7 @@ from proxy.app.process.handover import Lender, Listeners, Upgrader
 from proxy.app.process.key_history import KeyHistory
 from proxy.app.process.shared import Shared
 from proxy.app.process.worker import Worker
-from proxy.config.checks import check_exposure
+from proxy.config.checks import check_exposure, check_extras
 from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Server
@@ -64,6 +64,11 @@ def launch(
         supervisor.block()
         stack.callback(stderr.flush)
         _announce(log, config, listeners.public[0], console=console)
+        if console and "admin_token" in source.flags and not sys.stderr.isatty():
+            warnings.append(
+                "The console's link holds a token, so only a terminal is shown it. To get in, set server.admin_token "
+                "or SEAMLINE_ADMIN_TOKEN, restart, and sign in with that at /console/"
+            )
         for warning in warnings:
             log.event("warning", warning)
         if settings.workers == 1:
@@ -112,6 +117,7 @@ async def serving(source: Source, sock: socket.socket) -> AsyncIterator[Worker]:
 def _check(source: Source, config: Config) -> ssl.SSLContext | None:
     """Find mistakes before the workers start, so that each is reported once. Return the certificate, if any."""
     Dialer(source.environ)
+    check_extras(config)
     if config.server.state and importlib.util.find_spec("redis") is None:
         raise ConfigError("server.state: needs the redis extra. In the checkout, run: pip install '.[redis]'")
     return load_certificate(config.server)

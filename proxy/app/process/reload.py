@@ -11,7 +11,7 @@ from proxy.app.process.certificate import load_certificate
 from proxy.app.process.key_history import KeyHistory
 from proxy.app.process.shared import Loaded, Shared
 from proxy.config.changes import changes
-from proxy.config.checks import check_exposure
+from proxy.config.checks import check_exposure, check_extras
 from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config
@@ -128,6 +128,7 @@ class Reloader:
         return config
 
     def _check(self, config: Config) -> None:
+        check_extras(config)
         check_exposure(self._history.guarded(config), self._started_with.host)
 
     def _use(self, config: Config) -> None:
@@ -141,7 +142,7 @@ class Reloader:
         stale += ["tls_cert"] if (config.server.tls_cert is None) != (self.tls is None) else []
         changed = list(islice(changes(old, config), _MOST_CHANGES_SHOWN))
         runtime.log.event("info", "Config reloaded", changes=changed, **({"needsRestart": stale} if stale else {}))
-        if old.keys and not config.keys:
+        if old.names_callers and not config.names_callers:
             runtime.log.event("warning", "No client key is left, so every caller gets 401")
 
     def _report(self, problem: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from proxy.config.schema import Key
+from proxy.config.schema import Key, Team
 from proxy.money.ledger.database import Database
 from proxy.money.units import DAY, micros, period_at
 
@@ -21,14 +21,20 @@ LAPSE_SECONDS = 8.0  # how long a row outlives a process that was killed
 _RENEW_SECONDS = 2.0
 _SESSIONS_A_QUERY = 300  # each is bound three times, and an old SQLite takes 999 values
 _LAST_DAY = 10**6
+# Release 0.2 reads these rows during a handover and takes no fourth field, so a team's name is marked instead.
+TEAM_MARK = "\0team:"
 
 
 class BudgetScope(NamedTuple):
-    """What one budget covers: a key's spend from a day on, or that of one of its sessions."""
+    """What one budget covers: a key's or a team's spend from a day on, or that of one of a key's sessions."""
 
     key: str
     since: int = 0
     session: str | None = None
+
+    @property
+    def team(self) -> str | None:
+        return self.key.removeprefix(TEAM_MARK) if self.key.startswith(TEAM_MARK) else None
 
 
 _decode_held = msgspec.json.Decoder(list[tuple[BudgetScope, int, int]]).decode
@@ -70,7 +76,7 @@ class Spending:
 
     def __init__(self) -> None:
         # Summing a whole month twice a second is slow, and days before yesterday change only if rows come very late.
-        self._earlier: dict[int, dict[str, int]] = {}
+        self._earlier: dict[tuple[int, bool], dict[str, int]] = {}
         self._minute = 0
 
     def read(self, db: Database, scopes: Collection[BudgetScope], now: float) -> dict[BudgetScope, int]:
@@ -78,10 +84,10 @@ class Spending:
             self._minute, self._earlier = int(now // 60), {}
         yesterday = micros(now) // DAY - 1
         found = _by_session(db, [scope.session for scope in scopes if scope.session is not None])
-        for since in {scope.since for scope in scopes if scope.session is None}:
-            if since not in self._earlier:
-                self._earlier[since] = _by_key(db, since, yesterday)
-            for part in self._earlier[since], _by_key(db, max(since, yesterday), _LAST_DAY):
+        for since, by_team in {(scope.since, scope.team is not None) for scope in scopes if scope.session is None}:
+            if (since, by_team) not in self._earlier:
+                self._earlier[since, by_team] = _by_name(db, by_team, since, yesterday)
+            for part in self._earlier[since, by_team], _by_name(db, by_team, max(since, yesterday), _LAST_DAY):
                 found.update({BudgetScope(key, since): cost for key, cost in part.items()})
         return {scope: found[scope] for scope in scopes}
 
@@ -91,6 +97,11 @@ def spent_by_keys(db: Database, keys: Mapping[str, Key], now: float) -> dict[str
     days = {length: period_at(now, length).first_day for length in ("day", "week", "month")}
     scopes = [BudgetScope(name, days[key.budget_period]) for name, key in keys.items()]
     return {scope.key: cost for scope, cost in Spending().read(db, scopes, now).items()}
+
+
+def spent_by_team(db: Database, name: str, team: Team, now: float) -> int:
+    scope = BudgetScope(TEAM_MARK + name, period_at(now, team.budget_period).first_day)
+    return Spending().read(db, [scope], now)[scope]
 
 
 class Holder:
@@ -134,10 +145,12 @@ class Holder:
         db.execute("DELETE FROM reservations WHERE holder = ?", (self._name,))
 
 
-def _by_key(db: Database, since: int, until: int) -> dict[str, int]:
+def _by_name(db: Database, by_team: bool, since: int, until: int) -> dict[str, int]:
+    column, mark = ("team", TEAM_MARK) if by_team else ("key", "")
     days = "WHERE day >= ? AND day < ? AND own = 0"
-    parts = f"SELECT key, cost FROM days {days} UNION ALL SELECT key, unpriced FROM unpriced_days {days}"
-    return dict(db.query(f"SELECT key, SUM(cost) FROM ({parts}) AS parts GROUP BY key", (since, until) * 2))
+    parts = f"SELECT {column}, cost FROM days {days} UNION ALL SELECT {column}, unpriced FROM unpriced_days {days}"
+    rows = db.query(f"SELECT {column}, SUM(cost) FROM ({parts}) AS parts GROUP BY {column}", (since, until) * 2)
+    return {mark + name: cost for name, cost in rows}
 
 
 def _by_session(db: Database, sessions: Sequence[str]) -> Counter[BudgetScope]:

@@ -3,11 +3,14 @@
 import hashlib
 import re
 import time
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from msgspec import Struct
 
+from proxy.config.people import settings_of
 from proxy.messages.errors import DO_NOT_RETRY, ApiError
 from proxy.messages.outline.model import Outline
 from proxy.messages.wire.headers import Caller
@@ -15,8 +18,13 @@ from proxy.money.units import clean
 from proxy.routing.policy.precedent import Precedent
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES
 from proxy.routing.table import UNLIMITED, RoutingTable, Scope
+from proxy.serve.admit.issuers import Issuers
+from proxy.serve.admit.tokens import BadTokenError, Token, read_token
 
 CREDENTIAL_REPLACED = "caller-credential-replaced"
+_NO_KEY = "This proxy needs one of its own client keys, in x-api-key, Authorization: Bearer or seamline-key."
+_NO_ISSUER = "A JWT counts as one if its issuer (iss) and audience (aud) are those in the proxy's config."
+_MOST_TOKENS = 3  # one for each header, so that a stranger cannot make a request cost many signature checks
 _BASE_URL_HINTS = {"/messages": " Add /v1 to the base URL.", "/v1/v1/messages": " Take /v1 off the base URL."}
 _KEPT = (b"x-claude-code-session-id", b"x-claude-code-agent-id", b"user-agent", b"traceparent", b"tracestate")
 _LISTINGS = ("/v1/files", f"{MESSAGES}/batches")
@@ -35,46 +43,99 @@ class Identity(Struct, gc=False):
     user_agent: str
     traceparent: str
     tracestate: str
+    address: str
     may_inject: bool  # neither the key nor the client has declined tool search
+    tokens: "Tokens | None" = None
+    refusal: str = _NO_KEY  # why it has no scope
+    lapsed: Scope | None = None  # whose revoked key or expired token it gave, to record the refusal under
     toolless_precedent: Precedent | None = None  # requests with tools keep theirs with their outline
     small_outline: Outline | None = None  # of the connection's last small request
 
 
-def identify(table: RoutingTable, caller: Caller) -> Identity:
-    scope = _take_key(table, caller) if table.needs_key else UNLIMITED
-    owner = hash((scope and scope.name) or tuple(caller.credentials))
+class Tokens(NamedTuple):
+    """The JWTs among a caller's credentials. The first that is good counts, and else the key that follows them."""
+
+    given: list[Token]
+    key: Scope | None
+
+
+def identify(table: RoutingTable, caller: Caller, address: str, dropped: Mapping[bytes, Scope]) -> Identity:
+    """A caller who gave tokens has no scope before `judge_tokens`. `dropped` has former keys, by their digests."""
     session, agent, user_agent, parent, state = [caller.named.get(name, b"").decode(errors="replace") for name in _KEPT]
-    may_inject = (scope or UNLIMITED).key.tool_search and caller.named.get(
-        b"seamline-tool-search", b""
-    ).lower() != b"off"
     session, agent, user_agent = clean(session), clean(agent), clean(user_agent)
-    return Identity(table, caller, scope, owner, session, agent, user_agent, parent, state, may_inject)
+    who = Identity(table, caller, None, 0, session, agent, user_agent, parent, state, address, True)
+    _give_scope(who, _take_key(who, dropped) if table.needs_key else UNLIMITED)
+    return who
 
 
-def _take_key(table: RoutingTable, caller: Caller) -> Scope | None:
-    """The caller's key, which is taken out of its headers. Only digests are compared, so timing tells nothing."""
+def _give_scope(who: Identity, scope: Scope | None) -> None:
+    who.scope, who.owner = scope, hash((scope and scope.name) or tuple(who.caller.credentials))
+    has_declined = who.caller.named.get(b"seamline-tool-search", b"").lower() == b"off"
+    who.may_inject = (scope or UNLIMITED).key.tool_search and not has_declined
+
+
+def _take_key(who: Identity, dropped: Mapping[bytes, Scope]) -> Scope | None:
+    """Take all that is ours out of the caller's headers. Only digests are compared, so timing tells nothing."""
+    table, caller = who.table, who.caller
     named = caller.named.get(b"seamline-key")
-    found = None
-    for credential in (named, *caller.credentials) if named else tuple(caller.credentials):
-        if (scope := table.scopes.get(hashlib.sha256(credential).digest())) is not None:
-            caller.withhold(credential)
+    found, tokens = None, []
+    for credential in dict.fromkeys((named, *caller.credentials) if named else caller.credentials):
+        digest = hashlib.sha256(credential).digest()
+        if (scope := table.scopes.get(digest)) is not None:
             found = found or scope
+        elif (former := dropped.get(digest)) is not None:
+            who.lapsed, who.refusal = former, f'The key "{former.name}" was revoked or rotated. Ask for a new one.'
+        elif table.config.issuers and (token := read_token(table.config, credential)) is not None:
+            tokens += [] if found else [token]
+        else:
+            continue
+        caller.withhold(credential)
+    if tokens:
+        who.tokens = Tokens(tokens[:_MOST_TOKENS], found)
+        return None
     return found
 
 
-def check_key(scope: Scope | None, caller: Caller) -> None:
+async def judge_tokens(who: Identity, tokens: Tokens, issuers: Issuers) -> None:
+    """Give the caller the scope that its tokens earn at this moment, or else the reason for none."""
+    for token in tokens.given:
+        try:
+            person = await issuers.holder_of(token, who.table.config.issuers[token.issuer])
+        except BadTokenError as error:
+            who.lapsed, who.refusal = None, f'The token from "{token.issuer}" {error}.'
+        except ApiError:
+            if tokens.key is None:
+                raise
+        else:
+            scope = who.table.person(person.name, person.team)
+            if time.time() < person.expires_at:
+                return _give_scope(who, scope)
+            who.lapsed, who.refusal = scope, f'The token from "{token.issuer}" has expired. Sign in again.'
+    return _give_scope(who, tokens.key)
+
+
+def check_key(who: Identity, *, is_traffic: bool = True) -> None:
+    """Only traffic needs the caller's own credential beside a key that asks for one."""
+    scope = who.scope
     if scope is None:
+        is_unknown = who.refusal is _NO_KEY and who.table.config.issuers
+        raise _refusal(f"{_NO_KEY} {_NO_ISSUER}" if is_unknown else who.refusal)
+    key = scope.key
+    if key.disabled:
+        raise _refusal(f"{_called(scope)} is disabled. Ask the gateway's operator.")
+    if key.expires is not None and time.time() >= scope.expires_at:
+        raise _refusal(f"{_called(scope)} expired on {key.expires}. Ask for a new one.")
+    if key.own_credential and is_traffic and not who.caller.credentials:
         raise _refusal(
-            "This proxy needs one of its own client keys, in x-api-key, Authorization: Bearer or seamline-key."
-        )
-    if scope.key.expires is not None and time.time() >= scope.expires_at:
-        raise _refusal(f'The key "{scope.name}" expired on {scope.key.expires}. Ask for a new one.')
-    if scope.key.own_credential and not caller.credentials:
-        raise _refusal(
-            f'The key "{scope.name}" works beside your own Claude login or API key, and none came. Set '
+            f"{_called(scope)} works beside your own Claude login or API key, and none came. Set "
             'ANTHROPIC_CUSTOM_HEADERS="seamline-key: KEY", and take the key out of ANTHROPIC_API_KEY and '
             "ANTHROPIC_AUTH_TOKEN."
         )
+
+
+def _called(scope: Scope) -> str:
+    """A person's name is a claim of their token, which a 401 does not quote."""
+    return f'Your access through "{scope.issuer}"' if scope.issuer else f'The key "{scope.name}"'
 
 
 def check_path(method: str, path: str, scope: Scope, table: RoutingTable, *, on_own_credential: bool) -> None:
@@ -97,7 +158,9 @@ def check_path(method: str, path: str, scope: Scope, table: RoutingTable, *, on_
 
 
 def _is_shared(path: str, scope: Scope, table: RoutingTable) -> bool:
-    others = [key for name, key in table.config.keys.items() if name != scope.name and not key.own_credential]
+    config = table.config
+    names = [name for name in config.keys if name != scope.name] + [f"{issuer}:" for issuer in config.issuers]
+    others = [key for name in names if (key := settings_of(config, name)) and not key.own_credential]
     return any(fnmatchcase(path, glob) or glob.startswith(path) for key in others for glob in key.paths or ())
 
 

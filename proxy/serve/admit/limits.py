@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from proxy.config.people import Override, issuer_of, settings_of
 from proxy.config.schema import Config, Key
 from proxy.messages.errors import Limited
 from proxy.money.bills import Bill
@@ -21,9 +22,14 @@ from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import Record
 from proxy.routing.table import Scope
+from proxy.serve.admit.issuers import Issuers
 from proxy.serve.admit.rates import Rates, Tally, has_rates
 
 _SURVEY_SECONDS = 60.0
+_MOST_DROPPED = 10_000
+# A person's rates are shared with other replicas for this long after their last request, which outlasts any stream.
+_ACTIVE_SECONDS = 3600.0
+_MOST_ACTIVE = 2000
 # A request that has just ended elsewhere may still count as open: replicas hear of it within two rounds through Redis.
 _SECOND_LOOKS = (0.01, 0.04, 0.1, 0.2)
 
@@ -35,43 +41,75 @@ class Limits:
         # A restarted worker takes over its predecessor's name, which ends that one's reservations at once.
         self.budgets = Budgets(ledger, Holder(f"{tally.instance}.{worker}"), tally.workers, self._report)
         self._instance, self._worker = tally.instance, worker
-        self._keys: Mapping[str, Key] = {}
+        self.issuers = Issuers(log)
+        self.dropped: dict[bytes, Scope] = {}  # keys that were revoked or rotated here, by digest, oldest first
+        self._keys: Mapping[str, Key] = {}  # those with a secret
         self._rated: dict[str, Key] = {}
+        self._active: dict[str, tuple[Key, float]] = {}  # people with rates, and when each last came, oldest first
         self._state_url: str | None = None
         self._shown: dict[str, tuple[float, float]] = {}
         self._is_reconfigured = asyncio.Event()
 
     def configure(self, config: Config) -> None:
-        keys = self._keys = config.keys
+        keys = {name: key for name, key in config.keys.items() if not isinstance(key, Override)}
+        self._note_dropped(keys)
+        self._keys = keys
+        self.issuers.configure(config)
         for name in [name for name in self._shown if name not in keys or keys[name].budget_usd is None]:
             self._show(name, math.nan, math.nan)  # a series that workers share cannot be removed
             del self._shown[name]
         self._state_url = config.server.state
         self._rated = {name: key for name, key in keys.items() if has_rates(key)}
-        self._ledger.has_session_budget = lambda name: name in keys and keys[name].session_budget_usd is not None
-        self.budgets.configure(keys.get)
+        self._active = {
+            name: (key, seen_at)
+            for name, (_, seen_at) in self._active.items()
+            if issuer_of(config, name) and (key := settings_of(config, name)) and has_rates(key)
+        }
+        settings = partial(settings_of, config)
+        self._ledger.has_session_budget = lambda name: (settings(name) or Key()).session_budget_usd is not None
+        self.budgets.configure(settings, config.teams)
         self._is_reconfigured.set()
 
     def admit(self, scope: Scope) -> "Ticket | None":
         """A key without limits needs no ticket."""
         is_rated, has_budget = scope.name in self._rated, scope.key.has_budget
+        if scope.issuer is not None and (is_rated := has_rates(scope.key)) and self._state_url:
+            self._active.pop(scope.name, None)
+            self._active[scope.name] = scope.key, time.monotonic()
+            if len(self._active) > _MOST_ACTIVE:
+                del self._active[next(iter(self._active))]
         return Ticket(self, scope.name, scope.key, is_rated, has_budget) if is_rated or has_budget else None
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.budgets.run())
+            group.create_task(self.issuers.run())
             if self._worker == 0:
                 group.create_task(self._survey())
-            if self._state_url and self._worker == 0:
+            if self._state_url:
                 from proxy.serve.admit.shared_rates import share_rates
 
                 group.create_task(
-                    share_rates(self._state_url, self._instance, self.rates, lambda: self._rated, self._note_refusal)
+                    share_rates(self._state_url, self._instance, self.rates, self._shared_keys, self._note_refusal)
                 )
 
     async def close(self) -> None:
         """After the last request and before the ledger closes."""
         await self.budgets.close()
+
+    def _shared_keys(self) -> Mapping[str, Key]:
+        """Whose rates this worker shares. The first has the config's keys, but each alone knows which people came."""
+        since = time.monotonic() - _ACTIVE_SECONDS
+        people = {name: key for name, (key, seen_at) in self._active.items() if seen_at > since}
+        return self._rated | people if self._worker == 0 else people
+
+    def _note_dropped(self, keys: Mapping[str, Key]) -> None:
+        for name, old in self._keys.items():
+            new = keys.get(name)
+            if new is None or (new.key, new.key_sha256) != (old.key, old.key_sha256):
+                self.dropped[bytes.fromhex(old.digest)] = Scope(name, Key(team=old.team))
+        for digest in list(self.dropped)[:-_MOST_DROPPED]:
+            del self.dropped[digest]
 
     async def _survey(self) -> None:
         """Keep the gauges of idle budgets true. Those in use are set at each round."""
@@ -99,7 +137,8 @@ class Limits:
             self._log.event("info", "Rates are shared again")
 
     def _report(self, account: Account) -> None:
-        if account.scope.session is None and account.usd is not None and account.ends_at > time.time():
+        is_a_keys = account.scope.session is None and account.scope.key in self._keys
+        if is_a_keys and account.usd is not None and account.ends_at > time.time():
             self._show(account.scope.key, account.usd, dollars(max(account.budget - account.spent, 0)))
 
     def _show(self, name: str, budget: float, remaining: float) -> None:

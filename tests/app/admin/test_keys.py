@@ -39,6 +39,8 @@ async def test_keys_are_listed_with_their_spend_and_no_secret(proxy, upstream):
     (shown,) = (await proxy.admin("GET", "keys")).json["keys"]
     assert shown.pop("resetsAt").endswith("-01T00:00:00Z")
     assert shown == {
+        "disabled": False,
+        "priority": "normal",
         "name": "ana",
         "team": "payments",
         "budgetPeriod": "month",

@@ -91,7 +91,8 @@ def test_a_key_is_added_with_its_settings_and_revoked_without_a_trace(config):
 
 def test_revoking_keeps_the_comment_on_the_next_table_and_warns_of_the_last_key(config):
     assert "require_key" in seamline("key", "old", "--config", config, "--revoke").stderr
-    assert config.read_text() == CONFIG.replace('[keys.old]  # the first\nkey = "${OLD_KEY}"\n\n', "")
+    left = CONFIG.replace('[keys.old]  # the first\nkey = "${OLD_KEY}"\n\n', "")
+    assert config.read_text() == left.replace('spend.db"\n', 'spend.db"\nrequire_key = true\n')
 
 
 def test_a_file_from_windows_keeps_its_line_ends(config):
