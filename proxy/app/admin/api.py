@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from proxy.app.admin import keys, me, providers, usage
+from proxy.app.admin import keys, me, providers, savings, usage
 from proxy.app.admin.call import Call, EditConfig, Handler, Page, Role
 from proxy.app.admin.console import console_file
 from proxy.messages.errors import ApiError
@@ -39,6 +39,7 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
     "requests": (_READ, usage.requests),
     "sessions": (_READ, usage.sessions),
     "events": (_READ, usage.events),
+    "savings": (_READ, savings.savings),
     "explain": (("POST",), _explain),
 }
 # A client key reaches these and no others. Each handler must filter all that it reads by `call.query["key"]`.
