@@ -6,7 +6,7 @@ WORKDIR /src
 COPY pyproject.toml README.md hatch_build.py ./
 COPY proxy proxy
 # For a smaller image, name only those you use: --build-arg EXTRAS=postgres
-ARG EXTRAS=redis,postgres,otel,aws,google,azure
+ARG EXTRAS=redis,postgres,otel,aws,google,azure,oidc
 RUN python -m venv /opt/seamline && /opt/seamline/bin/pip install --no-cache-dir ".[$EXTRAS]"
 # An install whose compiler fails goes on without the pump. This build stops instead.
 RUN /opt/seamline/bin/python -I -c 'import proxy.net._pump'

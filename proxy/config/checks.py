@@ -159,7 +159,7 @@ def _check_secrets(config: Config) -> None:
         path = f"keys.{name}"
         if isinstance(key, Override):
             if key.key is not None or key.key_sha256 is not None:
-                raise ConfigError(f"{path}: is a person who signs in with issuers.{key.issuer}. Remove the secret.")
+                raise ConfigError(f"{path}: is a person who signs in with issuers.{key.issuer}, so takes no key.")
             if name == f"{key.issuer}:":
                 raise ConfigError(f"{path}: needs the person's name after the colon.")
         elif (key.key is None) == (key.key_sha256 is None):

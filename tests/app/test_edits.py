@@ -6,7 +6,7 @@ import pytest
 import tomlkit
 
 from proxy.app.edits.folding import Folded
-from proxy.app.edits.tables import delete_table, write_table
+from proxy.app.edits.tables import delete_table, write_server, write_table
 
 FORMS = {
     "tables": '[keys.a]\nkey = "1"\n\n# About b\n[keys.b]\nkey = "2"\n',
@@ -38,6 +38,16 @@ def test_writing_changes_that_table_alone(text, name):
 @pytest.mark.parametrize(("gone", "left"), [("a", "b"), ("b", "a")])
 def test_deleting_removes_that_table_alone(text, gone, left):
     assert keys_of(delete_table(tomlkit.parse(text), "keys", gone)) == {left: keys_of(text)[left]}
+
+
+@pytest.mark.parametrize(
+    "server", ["", "server.port = 1\n", "server = { port = 1 }\n", "server.port = 1\nx = 1\nserver.host = 'h'\n"]
+)
+def test_a_server_setting_is_written_in_any_form(text, server):
+    text = server + (text.replace("[server]\n", "") if server else text)
+    before = tomllib.loads(text)
+    written = tomllib.loads(write_server(text, {"require_key": True}))
+    assert written == before | {"server": before.get("server", {}) | {"require_key": True}}
 
 
 @pytest.mark.parametrize("name", ["a", "b", "new"])

@@ -6,6 +6,8 @@ from proxy.config.problems import ConfigError
 from proxy.routing.table import RoutingTable
 
 PROVIDER = '[providers.a]\nbase_url = "http://127.0.0.1:1"\napi_key = "top-secret"\n'
+ISSUER = PROVIDER + '[issuers.i]\nissuer = "https://id.invalid"\naudience = "seamline"\nrequire = {}\n'
+TEAM = "[teams.t]\nbudget_usd = 1\n"
 
 
 def load(tmp_path, text, environ=None, **options):
@@ -39,6 +41,29 @@ def load(tmp_path, text, environ=None, **options):
         (PROVIDER + '[keys.k]\nkey_sha256 = "top-secret"', "keys.k.key_sha256: must be 64 hexadecimal digits"),
         (PROVIDER + '[keys.k]\nkey = "top-secret"\n[keys.l]\nkey = "top-secret"', "is the same key as keys.k"),
         ('[keys.k]\nkey = "top-secret"', "providers.anthropic.api_key: missing"),
+        (ISSUER.replace("require = {}", ""), "issuers.i.require: missing"),
+        (ISSUER.replace("{}", "{ groups = ['a'] }"), "issuers.i.require: must be a table of strings or booleans"),
+        (ISSUER.replace("{}", '"staff"'), "issuers.i.require: must be a table"),
+        (ISSUER.replace('"seamline"', '""'), "issuers.i.audience: must be"),
+        (ISSUER.replace('audience = "seamline"', ""), "issuers.i.audience: missing"),
+        (ISSUER.replace("https", "http"), "issuers.i.issuer: an issuer's URL must start with https://"),
+        (ISSUER.replace("https://", ""), "issuers.i.issuer: it must start with"),
+        (ISSUER.replace("invalid", "invalid/.well-known/openid-configuration"), "issuers.i.issuer: must be the"),
+        (ISSUER + 'jwks_url = "http://id.invalid/keys"', "issuers.i.jwks_url: an issuer's URL must"),
+        (ISSUER.replace("issuers.i", 'issuers."a:b"'), "issuers.a:b: a name is"),
+        (ISSUER + 'key = "top-secret"', "issuers.i.key: unknown key"),
+        (ISSUER + 'priority = "high"', "issuers.i.priority: must be one of"),
+        (ISSUER + 'providers = ["b"]', "issuers.i.providers: no provider"),
+        (ISSUER + 'expires = "2027-02-30"', "issuers.i.expires: is not a date"),
+        (ISSUER.removeprefix(PROVIDER), "providers.anthropic.api_key: missing"),
+        (ISSUER + '[keys."i:ana"]\nkey = "top-secret"', "keys.i:ana: is a person"),
+        (ISSUER + '[keys."ii:ana"]', 'No issuer is named "ii". Did you mean "i"?'),
+        (ISSUER + 'budget_usd = 1\n[keys."i:ana"]\npaths = ["/v1/*"]', "keys.i:ana.paths: reaches"),
+        (PROVIDER + TEAM + '[keys.k]\nkey = "k"\nteam = "t"\npaths = ["/v1/*"]', "keys.k.paths: reaches"),
+        (TEAM + '[server]\nstate = "redis://cache"', "teams.t.budget_usd: server.state suggests replicas"),
+        ('[server]\ntrusted_proxies = ["lb"]', 'server.trusted_proxies: "lb" is not'),
+        ('[server]\nadmin_token = "top-secret"\nviewer_token = "top-secret"', "server.viewer_token: must differ"),
+        ('server.viewer_token = "top-secret"\nkeys.k.key = "top-secret"', "same key as server.viewer_token"),
         ('[advisor]\nmode = "always"', "advisor.model: missing"),
         ('[server]\nstate = "localhost"', "server.state: must be a redis://"),
         ('[server]\nledger = "postgresql:/me:top-secret@db/x"', "server.ledger: must be a file"),

@@ -83,6 +83,46 @@ async def test_of_two_calls_that_create_one_key_only_one_gets_a_secret(proxy):
     assert careful.status == 412
 
 
+async def test_a_write_needs_the_etag_of_the_present_settings_and_secret(proxy):
+    async def write(method, etag, path="", body=None):
+        headers = {"authorization": f"Bearer {ADMIN_TOKEN}", "if_match": etag}
+        return await proxy.post(body, f"/api/keys/ana{path}", method, **headers)
+
+    first = (await proxy.admin("GET", "keys/ana")).headers["etag"]
+    await proxy.post(ask(), x_api_key="ana-secret")
+    assert (await proxy.admin("GET", "keys?etags=true")).json["etags"] == {"ana": first}
+    second = (await write("PATCH", f'"other", W/{first}', body={"budgetUsd": 900})).headers["etag"]
+    assert [(await write(method, first, body={})).status for method in ("PUT", "PATCH", "DELETE")] == [412] * 3
+    assert [(await write("POST", second, "/rotate")).status for _ in range(2)] == [200, 412]
+    assert (await write("DELETE", "*")).json["requireKey"] and "require_key = true" in proxy.config.read_text()
+    assert (await write("PUT", second, body={})).status == 412
+
+
+async def test_a_rotated_keys_old_secret_ends_its_session_under_its_name(proxy):
+    session = {"x_claude_code_session_id": "s"}
+    await proxy.post(ask(), x_api_key="ana-secret", **session)
+    secret = (await proxy.admin("POST", "keys/ana/rotate")).json["key"]
+    assert "${ANA_KEY}" not in proxy.config.read_text() and "# from the environment" in proxy.config.read_text()
+    assert [(await proxy.post(ask(), x_api_key=key, **session)).status for key in (secret, "ana-secret")] == [200, 401]
+    (found,) = (await proxy.admin("GET", "sessions")).json["sessions"]
+    assert (found["key"], found["team"], found["lastStatus"]) == ("ana", "payments", 401)
+    await proxy.post(ask(), x_api_key="a-stranger", **session)
+    assert (await proxy.logged())[0]["key"] is None
+
+
+async def test_editing_a_list_or_a_table_keeps_its_comments_and_variables(serve, upstream):
+    models = 'models = [\n  # The usual\n  "${MODEL}",  # by stage\n  "b",  # goes\n  "c",  # stays\n]\n'
+    text = CONFIG.replace("expires", models + "expires").replace("api_key", 'models = { a = "${MODEL}" }\napi_key')
+    proxy = await serve(upstream, config=text, environ={"ANA_KEY": "k", "TEAM": "t", "MODEL": "m"})
+    assert (await proxy.admin("PATCH", "keys/ana", {"models": ["m", "c", "d"]})).json["models"] == ["m", "c", "d"]
+    text = text.replace('  "b",  # goes\n', "").replace("# stays\n", '# stays\n  "d",\n')
+    assert proxy.config.read_text() == text
+    for order in ["d", "m", "c"], ["x", "c", "y", "m"]:
+        assert (await proxy.admin("PATCH", "keys/ana", {"models": order})).json["models"] == order
+    patched = await proxy.admin("PATCH", "providers/home", {"models": {"a": "m", "b": "n"}})
+    assert patched.json["models"] == {"a": "m", "b": "n"} and proxy.config.read_text().count("${MODEL}") == 2
+
+
 async def test_revoking_the_only_key_in_the_file_shuts_everyone_out(spawn, upstream):
     proxy = await spawn("--upstream", upstream.url, config='[keys.own]\nkey = "own"\nown_credential = true\n')
     assert (await proxy.admin("DELETE", "keys/own")).status == 200
@@ -99,6 +139,13 @@ async def test_revoking_the_only_key_in_the_file_shuts_everyone_out(spawn, upstr
         ("PUT", "keys/%0A", {}, 400, "printable name"),
         ("PUT", "keys/ci", {"budget": 5}, 400, 'Did you mean "budgetUsd"'),
         ("PUT", "keys/ci", {"budgetUsd": "5"}, 400, "budgetUsd: must be"),
+        ("PUT", "keys/ci", {"budgetUsd": 1e11}, 400, "budgetUsd: must be a number from 0 to 1,000,000,000"),
+        ("PUT", "keys/ci", {"models": []}, 400, "models: is empty"),
+        ("PATCH", "keys/ana", {"models": ["a", " "]}, 400, "models: has a blank entry"),
+        ("PATCH", "keys/ana", {"providers": []}, 400, "providers: is empty"),
+        ("PUT", f"keys/{'n' * 201}", {}, 400, "NAME: may have at most 200"),
+        ("POST", "keys/absent/rotate", None, 404, "No key is named"),
+        ("GET", "keys/ana/rotate", None, 405, "Use POST"),
         ("PUT", "keys/ci", {"key": "chosen"}, 400, "key: cannot be written"),
         ("PATCH", "keys/ana", {"keySha256": None}, 400, "keySha256: cannot be written"),
         ("PATCH", "keys/ana", {"models": ["${ANA_KEY}"]}, 400, "may not contain ${"),

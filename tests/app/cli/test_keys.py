@@ -12,6 +12,7 @@ from contextlib import closing
 import pytest
 
 from proxy.config.load import Source
+from proxy.config.people import SETTINGS
 from proxy.money.bills import Bill
 from proxy.money.ledger.rows import Row
 from proxy.money.ledger.store import Store
@@ -143,3 +144,35 @@ def test_check_shows_a_keys_limits(config):
     shown = seamline("check", "--config", config, OLD_KEY="old-secret").stdout
     assert "ana  models: all; providers: all; budget_usd=200.0; session_budget_usd=2.5\n" in shown
     assert "old  models: all; providers: all\n" in shown
+
+
+def test_every_setting_has_a_flag_and_outlives_rotation(config):
+    flags = (
+        "--models a*,b --models c --providers home --paths /v1/files* --team t --budget 1 --period day "
+        "--session-budget 2 --requests-per-minute 3 --tokens-per-minute 4 --max-streams 5 --expires 2099-01-01 "
+        "--own-credential --priority low --keep-warm on --add-markers off --no-tool-search --disabled"
+    )
+    assert seamline("key", "ci", "--config", config, *flags.split()).returncode == 0
+    made = tomllib.loads(config.read_text())["keys"]["ci"]
+    assert made.keys() == {"key_sha256", *SETTINGS} and made["models"] == ["a*", "b", "c"]
+    digest = digest_of(seamline("key", "ci", "--config", config, "--rotate").stdout)
+    assert "now enabled" in seamline("key", "ci", "--config", config, "--enabled").stdout
+    assert tomllib.loads(config.read_text())["keys"]["ci"] == made | {"key_sha256": digest, "disabled": False}
+
+
+def test_a_person_gets_settings_and_no_secret_even_if_the_issuers_variables_are_unset(config):
+    config.write_text(CONFIG + '[issuers.okta]\nissuer = "${ISSUER}"\naudience = "${AUDIENCE}"\nrequire = {}\n')
+    assert "no secret" in seamline("key", "okta:ana", "--config", config, "--budget", 5).stdout
+    assert tomllib.loads(config.read_text())["keys"]["okta:ana"] == {"budget_usd": 5}
+    assert seamline("key", "okta:ana", "--config", config, "--rotate").returncode == 2
+    checked = seamline("check", "--config", config, ISSUER="http://127.0.0.1:9", AUDIENCE="a", OLD_KEY="k").stdout
+    assert "admits everyone" in checked and "as issuers.okta; budget_usd=5" in checked
+    assert "can still sign in" in seamline("key", "okta:ana", "--config", config, "--revoke").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [([".."], "part of a URL"), (["a", "--models", ","], "--models: is empty")]
+)
+def test_a_key_that_could_not_be_used_is_not_made(arguments, words):
+    done = seamline("key", *arguments)
+    assert done.returncode == 2 and words in done.stderr
