@@ -67,7 +67,9 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
         _section("Team budgets", budgets)
     advisor = config.advisor
     if advisor.mode != "off":
-        _section("Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a turn"})
+        _section(
+            "Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a tool loop"}
+        )
 
 
 def _describe(provider: Provider) -> str:

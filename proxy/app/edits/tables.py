@@ -1,7 +1,9 @@
 """What providers and keys share as tables that the management API changes: JSON fields, and edits to the file."""
 
+import contextlib
 import re
 import secrets
+import tomllib
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -98,6 +100,11 @@ def _update_list(written: Array, old: Sequence[str], new: Sequence[str]) -> None
             for item in reversed(new[first:last]):
                 written.insert(end, forms.get(item, item))
             del written[start:end]
+    # tomlkit puts a new item on the line of the one before, even behind a comment. One item a line is always safe.
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        if tomllib.loads(f"items = {written.as_string()}")["items"] == written.unwrap():
+            return
+    written.multiline(True)
 
 
 def delete_table(document: tomlkit.TOMLDocument, group: str, name: str) -> str:
