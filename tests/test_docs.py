@@ -15,7 +15,8 @@ from tests.support.proxies import SEAMLINE, clean_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SECTIONS = (schema.Server, schema.Provider, schema.Combo, schema.Key, schema.Price, schema.Advisor)
+SECTIONS = [*schema.Section.__subclasses__(), schema.Key, schema.Issuer]
+SECTIONS.remove(schema.Config)
 
 
 def test_every_public_name_is_documented():
