@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 
-from proxy.config.checks import check_exposure
+from proxy.config.checks import check_exposure, check_extras
 from proxy.config.load import Source
 from proxy.config.problems import ConfigError
 from proxy.routing.table import RoutingTable
@@ -131,3 +133,10 @@ def test_an_unguarded_provider_key_stays_on_loopback():
     check_exposure(Source().load(PROVIDER + '[keys.k]\nkey = "k"'), "0.0.0.0")
     with pytest.raises(ConfigError, match="refusing to listen"):
         check_exposure(Source().load(PROVIDER), "0.0.0.0")
+
+
+def test_an_issuer_needs_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jwt", None)
+    check_extras(load(tmp_path, PROVIDER))
+    with pytest.raises(ConfigError, match=r"issuers\.i: needs the oidc extra"):
+        check_extras(load(tmp_path, ISSUER))
