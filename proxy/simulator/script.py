@@ -20,19 +20,19 @@ _WORDS = ("The", "simulator", "heard", "you,", "and", "this", "is", "its", "answ
 _STEPS = ("tool", "advisor", "pause", "search", "web")
 _MODIFIERS = (
     "think",
-    "stray",
+    "stray",  # The answer has an Advisor result with no call.
     "words",
     "fail",
     "cut",
     "error",
-    "picky",
+    "picky",  # It refuses what only some providers do, such as a cache marker inside a result.
     "throttle",
-    "zeros",
-    "late",
-    "final",
-    "halves",
+    "zeros",  # The stream closes with zeros for the input counts, as some gateways' do.
+    "late",  # Cache counts come only in `message_stop`; in Responses, all items finish at the end.
+    "final",  # In Responses, the output comes only in `response.completed`.
+    "halves",  # The text ends with an emoji, which the OpenAI formats split between two chunks.
     "garble",
-    "tier",
+    "tier",  # In the OpenAI formats, `tier=NAME` is reported as the `service_tier`.
 )
 
 

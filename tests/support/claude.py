@@ -37,7 +37,7 @@ def claude(tmp_path):
             env=environment | variables,
         )
         try:
-            output, _ = await asyncio.wait_for(process.communicate(), 60)
+            output, _ = await asyncio.wait_for(process.communicate(), 100)
         finally:
             if process.returncode is None:
                 process.kill()

@@ -15,6 +15,7 @@ from proxy.serve.relay.queues import Queue, Queues
 
 # Moving costs a conversation its whole cache, and the miss counts in full against the other account's limit.
 _LOYAL_SECONDS = 15.0
+_LOOKS_AROUND_SECONDS = 0.25
 _LONGEST_RETRY_AFTER = 60.0  # past this, Claude Code does not retry
 
 
@@ -37,6 +38,7 @@ class Place:
         self.left = list(targets)  # those that have not failed
         self._loyal_to = targets[0] if warm_seconds else None
         self._granted: Target | None = None
+        self._joined: Sequence[Target] = ()
         self._has_moved = False
         self._waited_at: Target | None = None
         self._spots: dict[Target, tuple[Queue, Waiter]] = {}
@@ -77,28 +79,41 @@ class Place:
             self._record.reasons.append(QUEUED)
 
     async def _line_up(self, target: Target) -> None:
-        while self._granted is None:
-            now = time.monotonic()
-            choices = self._choices(now)
-            if roomy := self._first_with_room(choices, now):
-                self._grant(roomy, now)
-                return
-            if not (choices := [choice for choice in choices if now < self._ends_at(choice)]):
-                raise self._too_long(target, now)
-            until = min(map(self._ends_at, choices))
-            if now < self._began + _LOYAL_SECONDS and len(choices) < len(self.left):
-                until = min(until, self._began + _LOYAL_SECONDS)
-            self._waited_at = target if target in choices else choices[0]
-            released = asyncio.get_running_loop().create_future()
-            try:
-                for choice in choices:
-                    queue, waiter = self._spots[choice]
-                    waiter.on_release = partial(self._on_release, choice, released)
-                    queue.join(waiter)
+        began, released = time.monotonic(), asyncio.get_running_loop().create_future()
+        try:
+            while self._granted is None:
+                now = time.monotonic()
+                unjoined = [choice for choice in self._choices(now) if choice not in self._joined]
+                if roomy := self._first_with_room(unjoined, now):
+                    self._grant(roomy, now)
+                    return
+                wanted = [choice for choice in self.left if now < self._ends_at(choice)]
+                if not wanted:
+                    raise self._too_long(target, now)
+                until = min(map(self._ends_at, wanted))
+                if self._loyal_to in wanted and len(self.left) > 1:
+                    # A warm request joins no other line: that would trade its cache for a place that others want.
+                    wanted = [self._loyal_to]
+                    until = min(until, max(self._began + _LOYAL_SECONDS, now + _LOOKS_AROUND_SECONDS))
+                self._stand_in(wanted, released)
+                self._waited_at = wanted[0]
                 await asyncio.wait([released], timeout=until - now + 0.001)
-            finally:
-                self._leave_all()
-                self._record.queued += time.monotonic() - now
+        finally:
+            self._stand_in([], released)
+            if self._waited_at is not None:
+                self._record.queued += time.monotonic() - began
+
+    def _stand_in(self, targets: Sequence[Target], released: "asyncio.Future[None]") -> None:
+        """Be in the lines of these targets and no others."""
+        for target, (queue, waiter) in self._spots.items():
+            if target not in targets:
+                waiter.on_release = None
+                if waiter in queue.waiting:
+                    queue.leave(waiter)
+            elif waiter not in queue.waiting:
+                waiter.on_release = partial(self._on_release, target, released)
+                queue.join(waiter)
+        self._joined = targets
 
     def _choices(self, now: float) -> Sequence[Target]:
         home = self._loyal_to
@@ -119,14 +134,8 @@ class Place:
 
     def _on_release(self, target: Target, released: "asyncio.Future[None]") -> None:
         self._granted = self._waited_at = target
-        self._leave_all()
+        self._stand_in([], released)
         released.set_result(None)
-
-    def _leave_all(self) -> None:
-        for queue, waiter in self._spots.values():
-            waiter.on_release = None
-            if waiter in queue.waiting:
-                queue.leave(waiter)
 
     def _ends_at(self, target: Target) -> float:
         return self._began + (target.provider.settings.queue_seconds or 0)
