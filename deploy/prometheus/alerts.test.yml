@@ -49,6 +49,71 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'seamline_worker_busy_ratio{instance="bad"}', values: 0.97x60}
+      - {series: 'seamline_worker_busy_ratio{instance="loaded"}', values: 0.8x60}
+      - {series: 'seamline_worker_busy_ratio{instance="burst"}', values: 0.1x57 1x2}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineOutOfCpu
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "A worker on bad is out of CPU. Add workers or CPU."
+              runbook_url: docs/monitoring.md#seamlineoutofcpu
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="bad", le="8.0"}', values: 0+2x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="bad", le="15.0"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="bad", le="+Inf"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_count{provider="bad"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="good", le="8.0"}', values: 0+16x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="good", le="15.0"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="good", le="+Inf"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_count{provider="good"}', values: 0+20x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="seldom", le="8.0"}', values: 0+0x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="seldom", le="15.0"}', values: 0+1x60}
+      - {series: 'seamline_upstream_first_byte_seconds_bucket{provider="seldom", le="+Inf"}', values: 0+1x60}
+      - {series: 'seamline_upstream_first_byte_seconds_count{provider="seldom"}', values: 0+1x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineProviderSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, provider: bad}
+            exp_annotations:
+              summary: "bad takes over 10 s to begin most answers."
+              runbook_url: docs/monitoring.md#seamlineproviderslow
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_queue_waiting{provider="bad", priority="normal"}', values: 3x55 0 2 0 4 1}
+      - {series: 'seamline_queue_waiting{provider="batch", priority="low"}', values: 50x60}
+      - {series: 'seamline_queue_waiting{provider="burst", priority="normal"}', values: 0x55 90 0x3}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineQueueing
+        exp_alerts:
+          - exp_labels: {severity: warning, provider: bad}
+            exp_annotations:
+              summary: "Requests of normal priority keep waiting for a limit of bad."
+              runbook_url: docs/monitoring.md#seamlinequeueing
+
+  - interval: 1m
+    input_series:
+      - {series: 'seamline_advisor_failures_total{provider="bad", cause="auth"}', values: 0+1x60}
+      - {series: 'seamline_advisor_failures_total{provider="bad", cause="budget"}', values: 0+9x60}
+      - {series: 'seamline_advisor_failures_total{provider="good", cause="overloaded"}', values: 0x55 2x4}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: SeamlineAdvisorFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, provider: bad, cause: auth}
+            exp_annotations:
+              summary: "Seamline's own Advisor keeps failing at bad: auth."
+              runbook_url: docs/monitoring.md#seamlineadvisorfailing
+
+  - interval: 1m
+    input_series:
       - {series: 'seamline_loop_lag_seconds{instance="bad"}', values: 0.5x60}
       - {series: 'seamline_loop_lag_seconds{instance="good"}', values: 0x58 0.5 0.5}
     alert_rule_test:

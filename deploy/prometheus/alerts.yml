@@ -30,6 +30,41 @@ groups:
           summary: "{{ $labels.instance }} is turning requests away with 529."
           runbook_url: docs/monitoring.md#seamlineshedding
 
+      - alert: SeamlineOutOfCpu
+        expr: avg_over_time(seamline_worker_busy_ratio[2m]) > 0.9
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker on {{ $labels.instance }} is out of CPU. Add workers or CPU."
+          runbook_url: docs/monitoring.md#seamlineoutofcpu
+
+      - alert: SeamlineProviderSlow
+        expr: |
+          histogram_quantile(0.5, sum by (provider, le) (rate(seamline_upstream_first_byte_seconds_bucket[5m]))) > 10
+          and sum by (provider) (increase(seamline_upstream_first_byte_seconds_count[5m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.provider }} takes over 10 s to begin most answers."
+          runbook_url: docs/monitoring.md#seamlineproviderslow
+
+      # Requests of low priority are meant to wait.
+      - alert: SeamlineQueueing
+        expr: sum by (provider) (avg_over_time(seamline_queue_waiting{priority="normal"}[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests of normal priority keep waiting for a limit of {{ $labels.provider }}."
+          runbook_url: docs/monitoring.md#seamlinequeueing
+
+      # A key that has spent its budget is no fault of the Advisor's.
+      - alert: SeamlineAdvisorFailing
+        expr: sum by (provider, cause) (increase(seamline_advisor_failures_total{cause!="budget"}[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Seamline's own Advisor keeps failing at {{ $labels.provider }}: {{ $labels.cause }}."
+          runbook_url: docs/monitoring.md#seamlineadvisorfailing
+
       - alert: SeamlineLoopLag
         expr: seamline_loop_lag_seconds > 0.25
         for: 5m

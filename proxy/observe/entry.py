@@ -47,6 +47,8 @@ class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
     unpriced_usd: float | None = None
     queued_ms: float | None = None
     renewal: bool = False
+    repaired_blocks: dict[str, int] | None = None
+    advised_by: list[str] | None = None
 
 
 def _tokens(one: Pass) -> Tokens:
@@ -60,11 +62,25 @@ def _tokens(one: Pass) -> Tokens:
     return Tokens(one.provider, one.model, one.role, counts)
 
 
+def _advisors(record: Record) -> list[str]:
+    """Who gave advice: the provider's Advisor, or the model that Seamline consulted in its place."""
+    answered = [usage for number, usage in record.usages.items() if not record.attempts[number].failure]
+    passes = [one for usage in answered for one in usage.passes if one.role == "advisor"]
+    return list(dict.fromkeys(f"{one.provider}/{one.model}" for one in passes))
+
+
 def entry_of(record: Record, capture: str) -> Entry:
     bill = record.bill
     model = clean(record.model, LONGEST_MODEL)
     for attempt in record.attempts:
         attempt.model = model if attempt.model == record.model else clean(attempt.model, LONGEST_MODEL)
+    repaired: dict[str, int] | None = None
+    advisors = None
+    for counter, labels, amount in record.counts:
+        if counter == "repaired_blocks":
+            repaired = (repaired or {}) | {labels[0]: amount}  # after a failover, the last target's count stands
+        elif counter == "advisor_exchanges" and labels[0] in ("advised", "proxy-advised"):
+            advisors = advisors or _advisors(record) or None
     return Entry(
         datetime.fromtimestamp(record.time, UTC),
         clean(record.path),
@@ -94,4 +110,6 @@ def entry_of(record: Record, capture: str) -> Entry:
         dollars(bill.unpriced) if bill.unpriced else None,
         milliseconds(record.queued) if record.queued else None,
         record.is_renewal,
+        repaired,
+        advisors,
     )

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import traceback
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -12,12 +13,15 @@ from proxy.messages.wire.splice import encode
 from proxy.observe import stderr
 from proxy.observe.entry import Entry
 
+_REPEAT_SECONDS = 60.0
+
 
 class Log:
     def __init__(self, style: str) -> None:
         """`style` is the `log_format` setting. With `off`, only requests go unlogged."""
         self._logs_requests = style != "off"
         self._is_text = style == "text" or (style != "json" and sys.stderr.isatty())
+        self._repeats: dict[tuple[str, ...], tuple[float, int]] = {}  # when each may next be written; those held back
 
     def event(self, level: str, message: str, **fields: Any) -> None:
         now = datetime.now(UTC)
@@ -26,6 +30,16 @@ class Log:
             stderr.write([f"{now.astimezone():%H:%M:%S} {level.upper()} {message}{details}".encode()])
         else:
             stderr.write([encode({"time": now, "level": level, "message": message, **fields})])
+
+    def warn_seldom(self, message: str, kind: dict[str, str], **fields: Any) -> None:
+        """Write each kind of a warning once a minute at most. `times` counts those since the last such line."""
+        key, now = (message, *kind.values()), time.monotonic()
+        due, held = self._repeats.get(key, (now, 0))
+        if now < due:
+            self._repeats[key] = due, held + 1
+        else:
+            self._repeats[key] = now + _REPEAT_SECONDS, 0
+            self.event("warning", message, **kind, **fields, times=held + 1)
 
     def adopt_libraries(self) -> None:
         """Their warnings would otherwise be written straight to standard error, and could block."""
@@ -54,10 +68,17 @@ def _readable(entry: Entry) -> bytes:
     for kind in ("input", "cache_read", "output"):
         if total := sum(tokens.counts.get(kind, 0) for tokens in entry.usage):
             words.append(f"{kind}={total}")
+    if entry.advised_by:
+        words.append(f"advised_by={','.join(entry.advised_by)}")
     if entry.reasons:
-        words.append(f"[{', '.join(entry.reasons)}]")
+        words.append(f"[{', '.join(_with_blocks(reason, entry) for reason in entry.reasons)}]")
     line = " ".join((*words, entry.error)).rstrip()
     return "".join(c if c.isprintable() else "?" for c in line).encode()
+
+
+def _with_blocks(reason: str, entry: Entry) -> str:
+    blocks = (entry.repaired_blocks or {}).get(reason.removeprefix("observed:"))
+    return f"{reason} ({blocks} block{'s' * (blocks > 1)})" if blocks else reason
 
 
 class _ToLog(logging.Handler):

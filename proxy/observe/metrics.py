@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-from bisect import bisect_right
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,7 +22,9 @@ from proxy.money.cache import causes
 from proxy.money.units import dollars
 from proxy.money.usage import Pass
 from proxy.observe import record as labels
+from proxy.observe.latency import WAITS, Latency
 from proxy.observe.record import Record
+from proxy.observe.vitals import Vitals
 from proxy.routing.providers.formats import HEAL_CAUSES
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -47,10 +48,15 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
     "heals": ("Resends after an upstream's 400.", {"cause": HEAL_CAUSES, "outcome": labels.HEAL_OUTCOMES}),
     "advisor_decisions": ("Advisor decisions, once per target.", {"decision": ADVISOR_DECISIONS}),
     "advisor_exchanges": ("Advisor exchanges in responses.", {"outcome": EXCHANGE_OUTCOMES}),
+    "advisor_failures": (
+        "Consultations of Seamline's own Advisor that gave no advice.",
+        {"provider": _CONFIGURED, "cause": labels.ADVISOR_FAILURES},
+    ),
     "failovers": ("Targets given up for the next.", {"provider": _CONFIGURED, "cause": labels.FAILOVER_CAUSES}),
     "pauses": ("Paused turns that the proxy meant to continue.", {"outcome": labels.PAUSE_OUTCOMES}),
     "outline_cache": ("Large requests, by whether their last turn was at hand.", {"outcome": ("hit", "miss")}),
     "tool_search": ("Requests whose tools were deferred or expanded.", {"action": ("injected", "expanded")}),
+    "deferred_tokens_estimated": ("An estimate of the tokens in tool definitions that Seamline deferred.", {}),
     "renewals": ("Requests sent to keep a cache warm.", {"outcome": ("read", "wrote", "failed")}),
     "renewal_cost_usd": ("Dollars that renewals cost.", {}),
     "cache_saved_usd": ("Dollars saved, before the cost of renewals.", {"lever": ("keep-warm", "markers")}),
@@ -76,8 +82,6 @@ _COUNTERS: dict[str, tuple[str, dict[str, Iterable[str]]]] = {
 _BY_KEY = [name for name, (_, choices) in _COUNTERS.items() if "key" in choices]  # `key` is their first label
 _OUTCOME_OF, _COUNTS_OF = attrgetter("provider", "lane", "outcome"), attrgetter("counts")
 _AMOUNTS_OF = attrgetter(*labels.TOKEN_KINDS, "cost")
-_WAITS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 300, 600)
-_OVERHEADS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5)
 
 
 class _Page(NamedTuple):
@@ -117,13 +121,7 @@ class Metrics:
         self._listed: set[str] = set()
         self._unlisted: list[int] = []  # for each such name, the caller who brought it
         self._spenders: set[tuple[str, str, str]] = set()
-
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"seamline_{name}_seconds", text, buckets=buckets, registry=registry)
-
-        self._first_byte = histogram("first_byte", "From a request's arrival to its response's first byte.", _WAITS)
-        self._duration = histogram("request", "From a request's arrival to its response's end.", _WAITS)
-        self._overhead = histogram("overhead", "From a request's last byte to its being ready to send.", _OVERHEADS)
+        self.latency, self.vitals = Latency(registry), Vitals(registry)
 
         def total(name: str, text: str, *label_names: str) -> Gauge:
             return Gauge(f"seamline_{name}", text, label_names, registry=registry, multiprocess_mode="livesum")
@@ -140,7 +138,7 @@ class Metrics:
             "seamline_queue_seconds",
             "How long a request that had to wait did so.",
             ["provider", "priority"],
-            buckets=_WAITS,
+            buckets=WAITS,
             registry=registry,
         )
         self.headroom = Gauge(
@@ -161,9 +159,6 @@ class Metrics:
         self.budget = Gauge(
             "seamline_budget_usd", "A key's budget.", ["key"], registry=by_key, multiprocess_mode="livemostrecent"
         )
-        self.loop_lag = Gauge(
-            "seamline_loop_lag_seconds", "The worst recent timer delay.", registry=registry, multiprocess_mode="livemax"
-        )
 
     def use(self, config: Config, priced: Iterable[str]) -> None:
         """Start series at zero, since a rate misses the first event of a new one. `observe` starts each key's."""
@@ -176,6 +171,7 @@ class Metrics:
         self._started_keys = {""}
         for name in _COUNTERS:
             self._start_series(name)
+        self.latency.start_series(config.providers)
 
     def _start_series(self, name: str, key: str = OTHER) -> None:
         choices = [
@@ -209,7 +205,8 @@ class Metrics:
 
     def observe(self, records: Sequence[Record]) -> None:
         """A batch is added up first, since each increment of a counter takes a lock."""
-        for key in {record.key_label or record.key for record in records} - self._started_keys:
+        key_labels = {record.key: record.key_label or record.key for record in records}
+        for key in set(key_labels.values()) - self._started_keys:
             self._started_keys.add(key)
             for name in _BY_KEY:
                 self._start_series(name, key)
@@ -217,6 +214,8 @@ class Metrics:
         for (provider, lane, outcome), times in Tally(map(_OUTCOME_OF, asked)).items():
             self.count("requests", (provider or OTHER, lane, outcome), times)
         for (name, label_values, amount), times in Tally(chain.from_iterable(map(_COUNTS_OF, records))).items():
+            if name in _BY_KEY:
+                label_values = key_labels.get(label_values[0]) or label_values[0], *label_values[1:]
             self.count(name, label_values, amount * times)
         passes: dict[tuple[int, str, str, str, str], list[Pass]] = defaultdict(list)
         for record in records:
@@ -224,9 +223,7 @@ class Metrics:
                 passes[record.owner, record.key_label or record.key, one.provider, one.model, one.role].append(one)
         for spender, alike in passes.items():
             self._count_passes(*spender, alike)
-        _observe_all(self._duration, [record.seconds for record in asked])
-        _observe_all(self._first_byte, [record.first_byte for record in asked if record.first_byte is not None])
-        _observe_all(self._overhead, [record.overhead for record in asked if record.overhead is not None])
+        self.latency.observe(asked)
 
     def _count_passes(self, owner: int, key: str, provider: str, model: str, role: str, passes: list[Pass]) -> None:
         *tokens, cost = map(sum, zip(*map(_AMOUNTS_OF, passes), strict=True))
@@ -279,19 +276,6 @@ def _has_room(folder: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def _observe_all(histogram: Histogram, samples: list[float]) -> None:
-    """`Histogram.observe` for a batch, which the library lacks. One by one, it was 5% of a small request."""
-    samples.sort()
-    histogram._sum.inc(sum(samples))
-    counted = 0
-    for bound, bucket in zip(histogram._upper_bounds, histogram._buckets, strict=True):
-        if counted == len(samples):
-            break
-        if (within := bisect_right(samples, bound)) > counted:
-            bucket.inc(within - counted)
-            counted = within
 
 
 def forget_worker(shared: Path, worker: int) -> None:

@@ -21,6 +21,7 @@ FAILOVER_CAUSES = (
     "overloaded",
     "server-error",
 )
+ADVISOR_FAILURES = (*FAILOVER_CAUSES, "refused", "empty", "budget")
 HEAL_OUTCOMES = ("healed", "failed")
 PAUSE_OUTCOMES = ("continued", "relayed-limit", "relayed-failure", "relayed-budget")
 FAULT_STAGES = ("advisor", "tool-search", "healing", "repair", "other")

@@ -12,19 +12,25 @@ import yaml
 
 from proxy.observe.entry import Entry
 from proxy.observe.record import Attempt
-from tests.support.blocks import ADVISOR_TOOL, OPUS, ask, human, marked, model, say, searched, thought
-from tests.support.proxies import ADMIN_TOKEN, eventually, program
+from tests.support.blocks import ADVISOR_TOOL, OPUS, ask, function, human, marked, model, say, searched, thought
+from tests.support.proxies import ADMIN_TOKEN, Client, eventually, new_session, program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/seamline.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"]}
 ALERTS = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 ZERO_WHEN_HEALTHY = ("open_streams", "loop_lag", "ledger_dropped")
+ALIVE_WHEN_IDLE = re.compile(r"^up|process_|seamline_(loop_lag|worker|build_info)")
+ON_FIRST_USE = re.compile(r"seamline_(budget|queue|provider_headroom)")
+# These take a rate limit, an outage or minutes of silence, so their metrics are set directly.
+STAGED = re.compile(r"seamline_(queue|provider_headroom|renewal|cache_saved|deferred|advisor_failures)")
 MIXED_TRAFFIC = [
     ask(human(marked(say("word " * 1000)), "[sim: pause]"), tools=[ADVISOR_TOOL], stream=True),
     ask(human("Go"), model(*searched("Gone"), "a"), human("More")),
     ask(human("Go"), model(thought("not base64"), "a"), human("More")),
     ask(human("[sim: advisor]"), tools=[ADVISOR_TOOL], model="pair"),
+    ask(human("Go"), tools=[function(f"lookup_{number}") for number in range(14)]),
     ask(human("[sim: fail=529]")),
 ]
 
@@ -57,10 +63,9 @@ def test_every_log_field_is_documented():
 @pytest.mark.parametrize("workers", ["1", "2"])
 async def test_every_metric_in_use_exists_from_start_up(spawn, workers):
     page = (await (await spawn("--simulate", "--workers", workers)).get("/metrics")).body
-    used = set(re.findall(r"seamline_\w+", str(QUERIES) + str(ALERTS)))
-    assert used - {"seamline_budget_usd", "seamline_budget_remaining_usd"} <= set(
-        re.findall(r"^seamline_\w+", page.decode(), re.MULTILINE)
-    )
+    used = set(re.findall(r"(?:seamline|process)_\w+", str(QUERIES) + str(ALERTS)))
+    missing = used - set(re.findall(r"^\w+", page.decode(), re.MULTILINE))
+    assert [name for name in missing if not ON_FIRST_USE.match(name)] == []
     assert re.search(rb'^seamline_repairs_total{applied="true",rule="advisor-split"} 0.0$', page, re.MULTILINE)
     promtool("check", "metrics", stdin=page)
 
@@ -96,12 +101,52 @@ def scrape(stack, tmp_path, unused_tcp_port):
     return start
 
 
-async def test_an_idle_proxy_reads_zero_and_fires_no_alert(spawn, scrape):
-    values = await scrape(await spawn("--simulate"))
+async def panel_values(values, title):
+    return [found for target in PANELS[title]["targets"] for found in await values(target["expr"])]
+
+
+async def test_an_idle_proxy_reads_zero_and_a_stopped_one_reads_nothing(spawn, scrape):
+    proxy = await spawn("--simulate")
+    values = await scrape(proxy)
     for query in QUERIES:
         found = [value for _, value in await values(query)]
-        assert found and all(value == 0 or ("loop_lag" in query and value > 0) for value in found), query
-    assert [rule["alert"] for rule in ALERTS if "loop_lag" not in rule["expr"] and await values(rule["expr"])] == []
+        assert found and (ALIVE_WHEN_IDLE.search(query) or not any(found)), query
+    # The machine's load decides the alerts on a worker's CPU and lag.
+    rules = [rule for rule in ALERTS if not re.search("loop_lag|worker_busy", rule["expr"])]
+    assert [rule["alert"] for rule in rules if await values(rule["expr"])] == []
+
+    proxy.process.terminate()
+    await eventually(lambda: values("up == 0"))
+    assert [query for query in QUERIES if await values(query)] == [PANELS["Up"]["targets"][0]["expr"]]
+
+
+async def test_the_panels_of_rarer_events_show_their_metrics(proxy, scrape):
+    metrics = proxy.runtime.metrics
+    waits = metrics.queue_seconds.labels("anthropic", "normal")
+    values = await scrape(proxy)
+    waits.observe(3)
+    await proxy.post(ask())
+    metrics.queue_waiting.labels("anthropic", "low").set(2)
+    metrics.headroom.labels("anthropic", OPUS, "requests").set(0.25)
+    metrics.count("renewals", ("read",))
+    metrics.count("advisor_failures", ("other", "auth"))
+    metrics.count("cache_saved_usd", ("keep-warm",))
+    for name in "renewal_cost_usd", "deferred_tokens_estimated":
+        metrics.count(name, ())
+    await all_show_data(values, filter(STAGED.search, QUERIES))
+
+
+async def all_show_data(values, queries):
+    waiting = list(queries)
+
+    async def have_data():
+        waiting[:] = [query for query in waiting if not any(value > 0 for _, value in await values(query))]
+        return not waiting
+
+    try:
+        await eventually(have_data)
+    finally:
+        assert not waiting
 
 
 async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_port_factory):
@@ -128,15 +173,17 @@ async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_po
     for system in ("Rules. ", "Rules. ", "Other rules. "):
         await proxy.post(ask(human(marked(say("Go"))), system=system * 2000), x_claude_code_session_id="s")
         await proxy.logged()  # so that another worker finds this turn
-    waiting = [query for query in QUERIES if not any(name in query for name in ZERO_WHEN_HEALTHY)]
+    async with new_session() as session:  # one connection, so that the same worker has the last turn at hand
+        for _ in range(2):
+            await Client(session, proxy.url).post(ask(human("Go " * 9000)), x_claude_code_session_id="long")
+    queries = [query for query in QUERIES if not STAGED.search(query)]
+    await all_show_data(values, [query for query in queries if not any(name in query for name in ZERO_WHEN_HEALTHY)])
 
-    async def all_have_data():
-        waiting[:] = [query for query in waiting if not any(value > 0 for _, value in await values(query))]
-        return not waiting
-
-    try:
-        await eventually(all_have_data)
-    finally:
-        assert not waiting
+    # A panel's link carries a reason, which must be one that the rows have.
+    reasons = {reason for row in await proxy.logged(100) for reason in row["reasons"]}
+    for title in "Repairs by rule", "Heals", "Advisor decisions", "Tool search":
+        assert PANELS[title]["fieldConfig"]["defaults"]["links"][0]["url"].endswith("reason=${__field.labels.reason}")
+        linked = {labels["reason"] for labels, _ in await panel_values(values, title)}
+        assert linked and linked <= reasons
     decisions = await values(next(query for query in QUERIES if "advisor_decisions" in query))
     assert any("shadowed" in labels["decision"] for labels, _ in decisions)

@@ -1,17 +1,41 @@
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
-
+from proxy.money.bills import Bill
+from proxy.money.usage import Pass
 from proxy.observe.metrics import Metrics
-from proxy.observe.record import Record
+from proxy.observe.record import Attempt, Record
+from tests.support.ledgers import ANA, CONFIG, HELLO
 
 
-def test_a_batch_of_durations_counts_as_the_library_would_count_each():
-    durations = [0.0, 0.1, 0.125, 0.25, 0.25, 3.0, 1e6]
-    metrics, registry = Metrics(), CollectorRegistry()
-    records = [Record("", "/", 0, 0) for _ in durations]
-    expected = Histogram("seamline_request_seconds", "", buckets=metrics._duration._upper_bounds, registry=registry)
-    for record, seconds in zip(records, durations, strict=True):
-        record.seconds = seconds
-        expected.observe(seconds)
-    metrics.observe(records[::-1])
-    lines = {line for line in generate_latest(registry).splitlines() if not line.startswith(b"#")}
-    assert len(lines) > 10 and lines <= set(metrics.render().splitlines())
+def spender(**fields):
+    return Record("", "/", 0, 0, bill=Bill([Pass("first", "m", input=10, cost=10**9)]), **fields)
+
+
+async def test_a_keys_series_start_with_its_first_request(serve, upstream):
+    proxy = await serve(upstream, config=CONFIG + 'keys.unused.key = "another-secret"')
+    assert b'key="ana"' not in (await proxy.scrape()).body
+    await proxy.post(HELLO, **ANA)
+    page = (await proxy.scrape()).body
+    assert b'seamline_limited_total{key="ana",limit="budget"} 0.0' in page and b'key="unused"' not in page
+
+
+def test_people_are_counted_under_their_issuer():
+    metrics = Metrics()
+    people = [spender(key=f"okta:{name}@example.com", key_label="okta") for name in ("a", "b")]
+    people[0].count("limited", people[0].key, "requests")
+    people[1].count("limited", people[1].key_label, "requests")
+    metrics.observe(people)
+    page = metrics.render().decode()
+    assert 'seamline_limited_total{key="okta",limit="requests"} 2.0' in page and "@example.com" not in page
+    assert 'seamline_cost_usd_total{key="okta",model="m",provider="first"} 2.0' in page
+
+
+def test_a_renewal_is_spend_and_no_request():
+    metrics, attempts = Metrics(), [Attempt("first", "m", "renewal", 200, ms=10)]
+    metrics.observe([spender(key="ana", is_renewal=True, first_byte=0.01, overhead=0.001, attempts=attempts)])
+    lines = metrics.render().decode().splitlines()
+    counted = {line.partition("{")[0] for line in lines if line[0] != "#" and not line.endswith(" 0.0")}
+    assert counted == {
+        "seamline_cost_usd_total",
+        "seamline_tokens_total",
+        "seamline_build_info",
+        "seamline_workers 1.0",
+    }

@@ -6,13 +6,16 @@ import errno
 import gc
 import resource
 import socket
+import struct
 import sys
+from collections.abc import Iterable
 
 from proxy.config.problems import ConfigError
 from proxy.config.schema import MB
 
 BACKLOG = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_UNACCEPTED = struct.Struct("24xI")  # `tcpi_unacked`, which for a listener is the length of its queue
 
 
 def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
@@ -36,6 +39,16 @@ def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
         raise ConfigError(
             f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port{advice}."
         ) from None
+
+
+def count_unaccepted(listeners: Iterable[socket.socket]) -> int:
+    """How many connections wait to be accepted. Only Linux says."""
+    count = 0
+    if sys.platform == "linux":
+        for sock in listeners:
+            with contextlib.suppress(OSError):  # it is closed after a handover
+                count += _UNACCEPTED.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _UNACCEPTED.size))[0]
+    return count
 
 
 def raise_descriptor_limit() -> None:

@@ -8,7 +8,6 @@ import os
 import socket
 import ssl
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 from aiohttp import web
@@ -16,16 +15,17 @@ from aiohttp import web
 from proxy.app.process.handover import Listeners
 from proxy.app.process.reload import Reloader
 from proxy.app.process.shared import Shared
-from proxy.app.process.system import BACKLOG, release_memory
+from proxy.app.process.system import BACKLOG, count_unaccepted, release_memory
 from proxy.app.routes import Routes
 from proxy.config.load import Source
 from proxy.config.schema import Config
 from proxy.messages.errors import ApiError
 from proxy.net.downstream import ClientConnection
 from proxy.net.tls import Tls
+from proxy.observe.latency import Wait
 from proxy.serve.runtime import TICK_SECONDS, Runtime
 
-_LAG_TICKS = 30  # longer than a usual scrape interval, so that no stall falls between two scrapes
+_SIZES_SECONDS = 5.0
 _LAST_WRITES_SECONDS = 1.0
 # A client that has just been answered is likely to ask again on the same connection, and closing it would race that.
 _REUSE_SECONDS = 2.0
@@ -51,6 +51,7 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._leaving = asyncio.Event()
         self._deadline = math.inf
+        self._accepted = 0  # connections, since the last tick
 
     def stop(self) -> None:
         """Turn new requests away, and give open ones `drain_seconds`. A second call ends them."""
@@ -82,7 +83,8 @@ class Worker:
             stack.push_async_callback(runtime.limits.close)
             stack.callback(lambda: [task.cancel() for task in self._tasks])
             await self.reloader.catch_up()
-            for job in self._keep_time, self.reloader.watch, self.reloader.watch_ledger, *runtime.jobs:
+            watchers = self._watch_sizes, self.reloader.watch, self.reloader.watch_ledger
+            for job in self._keep_time, *watchers, *runtime.jobs:
                 self._start(job)
             await self._share_state()
             stack.push_async_callback(self._close_connections)
@@ -136,6 +138,7 @@ class Worker:
         server = web.Server(handler, handler_cancellation=True)
 
         def accept() -> asyncio.BaseProtocol:
+            self._accepted += 1
             connection, tls = ClientConnection(server, self._connections), self.reloader.tls
             return Tls(connection, tls) if tls is not None and is_public else connection
 
@@ -172,16 +175,14 @@ class Worker:
     async def _keep_time(self) -> None:
         """One timer for all timeouts and pings, so that events and requests need none of their own."""
         runtime = self.runtime
-        lags: deque[float] = deque(maxlen=_LAG_TICKS)
         busiest = 0  # the most bytes of bodies held since memory was last given back
         for tick in itertools.count():
             due = time.monotonic() + TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
+            await self._sample_waits(due)
             now = time.monotonic()
-            lags.append(max(now - due, 0))
             self._tick(now)
             runtime.update_gauges()
-            runtime.metrics.loop_lag.set(max(lags))
             if tick % 10 == 0:
                 runtime.pool.expire(now)
                 busiest = max(busiest, runtime.outlines.size + runtime.kept.used)
@@ -194,6 +195,24 @@ class Worker:
                 runtime.memory.expire()
             if self.parent not in (None, os.getppid()) and not runtime.is_draining:
                 self.stop()
+
+    async def _sample_waits(self, due: float) -> None:
+        """A request waits for the loop as the timer did, and then for one more pass before its handler starts."""
+        woke = time.monotonic()
+        await asyncio.sleep(0)
+        now, lag = time.monotonic(), max(woke - due, 0)
+        wait = Wait(lag + now - woke)
+        # The loop accepts one connection in each pass, so new ones can queue for long while the timer is on time.
+        accepted, self._accepted = self._accepted, 0
+        if accepted and (ahead := count_unaccepted(self._listeners.public) - 1) > 0:
+            wait.for_accept, wait.newcomers = ahead * min(TICK_SECONDS / accepted, wait.for_loop), accepted
+        self.runtime.metrics.latency.note_wait(due, wait)
+        self.runtime.metrics.vitals.sample(now, lag)
+
+    async def _watch_sizes(self) -> None:
+        while True:
+            await asyncio.to_thread(self.runtime.metrics.vitals.sample_sizes)
+            await asyncio.sleep(_SIZES_SECONDS)
 
     def _tick(self, now: float) -> None:
         settings = self.runtime.table.server

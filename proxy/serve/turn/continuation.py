@@ -4,18 +4,19 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from proxy.messages import signatures
-from proxy.messages.errors import ApiError, read_error
+from proxy.messages.errors import ApiError, Limited, read_error
 from proxy.messages.outline import advisor_shape
 from proxy.messages.outline.read import read_request
 from proxy.messages.stream.message import Json, assemble
 from proxy.messages.wire.text import read_object
+from proxy.routing.choice import failover_cause
 from proxy.routing.policy.consultation import advice_content, consultation_body, failure_content
 from proxy.routing.policy.own_advisor import Allowance
 from proxy.routing.policy.plan import Ask
 from proxy.routing.table import Route
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream
-from proxy.serve.relay.results import COMPLETED, Failure, Result
+from proxy.serve.relay.results import COMPLETED, Broken, Failure, Refused, Result
 from proxy.serve.turn.turn import Turn
 from proxy.serve.turn.visit import Visit
 
@@ -24,6 +25,7 @@ _MOST_PAUSES = 5
 _MOST_TURNED_AWAY = 3
 # A question to the Advisor keeps only the client's betas for long context, login and cache lifetime.
 _BETAS_OF_A_QUESTION = ("context-1m", "oauth-", "claude-code-", "extended-cache-ttl")
+_NO_ADVICE = "Seamline's own Advisor failed, so a turn went on without advice"
 
 Consult = Callable[[Exchange, ClientStream, Ask, Route], Awaitable[tuple[Result, Turn]]]
 
@@ -85,12 +87,29 @@ class Continuation:
             write = partial(_question, self._turn.retention.ask, self._so_far(), route, allowance)
             result, turn = await self._ask_advisor(exchange, listener, await self._visit.work(write), route)
         except ApiError as error:
+            cause = "budget" if isinstance(error, Limited) else "refused"
+            self._report(route.targets[0].provider.name, cause, error.status, error.message)
             return failure_content(error)
         if listener.kept is not None and turn.last is not None:
             self._visit.joiner.spends += turn.last.joiner.spends
         if isinstance(result, Failure):
-            return failure_content(ApiError(result.status, read_error(result.body).message))
-        return advice_content(assemble(bytes(listener.kept or b"")), allowance)
+            error_said = read_error(result.body).message
+            status = 402 if isinstance(result, Refused) and result.is_out_of_money else result.status
+            cause = failover_cause(status, result.cause) or "refused"
+            # A provider's own words could quote the transcript, so only Seamline's go to the log.
+            self._report(result.provider, cause, result.status, error_said if isinstance(result, Broken) else None)
+            return failure_content(ApiError(result.status, error_said))
+        content = advice_content(assemble(bytes(listener.kept or b"")), allowance)
+        if "text" not in content and turn.last is not None:
+            self._report(turn.last.target.provider.name, "empty", 200)
+        return content
+
+    def _report(self, provider: str, cause: str, status: int, problem: str | None = None) -> None:
+        """The client's request succeeds without advice, so nothing else would tell the operator."""
+        exchange = self._turn.exchange
+        exchange.record.count("advisor_failures", provider, cause)
+        details = {"status": status, "id": exchange.record.id} | ({"problem": problem} if problem else {})
+        exchange.runtime.log.warn_seldom(_NO_ADVICE, {"provider": provider, "cause": cause}, **details)
 
     def _so_far(self) -> Json:
         """A later leg holds what the client has seen, which is also what it will replay."""
