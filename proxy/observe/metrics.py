@@ -172,6 +172,11 @@ class Metrics:
         for name in _COUNTERS:
             self._start_series(name)
         self.latency.start_series(config.providers)
+        queued = [name for name, provider in config.providers.items() if provider.queue_seconds]
+        with contextlib.suppress(OSError):  # the file cannot grow
+            for line in product(queued, ("normal", "low")):
+                self.queue_waiting.labels(*line)
+                self.queue_seconds.labels(*line)
 
     def _start_series(self, name: str, key: str = OTHER) -> None:
         choices = [

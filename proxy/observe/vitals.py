@@ -35,7 +35,9 @@ class Vitals:
         self._process = ProcessCollector(registry=None)
         self._lags: deque[float] = deque(maxlen=_RECENT_SAMPLES)
         self._demands: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
-        self._counted_cpu = self._starved = 0.0
+        self._counted_cpu, self._starved = time.process_time(), 0.0
+        self._cpu.inc(self._counted_cpu)
+        self.sample_sizes()
 
     def sample(self, now: float, lag: float) -> None:
         """Call it from the loop's thread, on each tick of the timer."""

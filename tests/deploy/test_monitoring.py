@@ -120,11 +120,10 @@ async def test_an_idle_proxy_reads_zero_and_a_stopped_one_reads_nothing(spawn, s
     assert [query for query in QUERIES if await values(query)] == [PANELS["Up"]["targets"][0]["expr"]]
 
 
-async def test_the_panels_of_rarer_events_show_their_metrics(proxy, scrape):
-    metrics = proxy.runtime.metrics
-    waits = metrics.queue_seconds.labels("anthropic", "normal")
-    values = await scrape(proxy)
-    waits.observe(3)
+async def test_the_panels_of_rarer_events_show_their_metrics(serve, upstream, scrape):
+    proxy = await serve(upstream, config='providers.anthropic = {base_url = "${UP}", queue_seconds = 60}')
+    metrics, values = proxy.runtime.metrics, await scrape(proxy)
+    metrics.queue_seconds.labels("anthropic", "normal").observe(3)
     await proxy.post(ask())
     metrics.queue_waiting.labels("anthropic", "low").set(2)
     metrics.headroom.labels("anthropic", OPUS, "requests").set(0.25)
@@ -165,6 +164,11 @@ async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_po
     # Each kind of event happens once, so a panel has data only if its counter was there at zero before.
     for request in MIXED_TRAFFIC:
         await proxy.post(request)
+
+    async def all_rows():
+        return len(rows := await proxy.logged(100)) == len(MIXED_TRAFFIC) and rows
+
+    reasons = {reason for row in await eventually(all_rows) for reason in row["reasons"]}
     # The series of a key or a model are the exception: they start with its first request, so it takes a second.
     assert (await proxy.post(ask(), x_api_key="closed-secret")).status == 429
     await eventually(lambda: values('seamline_limited_total{key="closed"} > 0'))
@@ -180,7 +184,6 @@ async def test_every_panel_shows_traffic(spawn, simulator, scrape, unused_tcp_po
     await all_show_data(values, [query for query in queries if not any(name in query for name in ZERO_WHEN_HEALTHY)])
 
     # A panel's link carries a reason, which must be one that the rows have.
-    reasons = {reason for row in await proxy.logged(100) for reason in row["reasons"]}
     for title in "Repairs by rule", "Heals", "Advisor decisions", "Tool search":
         assert PANELS[title]["fieldConfig"]["defaults"]["links"][0]["url"].endswith("reason=${__field.labels.reason}")
         linked = {labels["reason"] for labels, _ in await panel_values(values, title)}

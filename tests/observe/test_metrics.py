@@ -32,7 +32,7 @@ def test_a_renewal_is_spend_and_no_request():
     metrics, attempts = Metrics(), [Attempt("first", "m", "renewal", 200, ms=10)]
     metrics.observe([spender(key="ana", is_renewal=True, first_byte=0.01, overhead=0.001, attempts=attempts)])
     lines = metrics.render().decode().splitlines()
-    counted = {line.partition("{")[0] for line in lines if line[0] != "#" and not line.endswith(" 0.0")}
+    counted = {line.partition("{")[0] for line in lines if line.startswith("seamline") and not line.endswith(" 0.0")}
     assert counted == {
         "seamline_cost_usd_total",
         "seamline_tokens_total",

@@ -45,6 +45,7 @@ async def test_process_metrics_add_up_the_workers_and_outlive_one(spawn):
     ("running", "starved", "busy"), [(0.1, 0, 0.1), (0.95, None, 0.95), (0.3, 0.65, 0.95), (1.2, 0.1, 1)]
 )
 def test_a_worker_is_busy_while_it_runs_or_waits_for_a_cpu(monkeypatch, running, starved, busy):
+    monkeypatch.setattr(vitals.time, "process_time", lambda: 0)
     registry = CollectorRegistry()
     worker = vitals.Vitals(registry)
     for second in range(1, 5):

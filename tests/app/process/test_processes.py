@@ -227,7 +227,7 @@ async def test_a_revoked_key_stays_revoked_without_the_temporary_directory(spawn
 
 async def test_a_background_task_that_dies_is_restarted_and_counted(serve, upstream, monkeypatch):
     proxy = await serve(upstream, upstream_timeout_seconds=0.1)
-    monkeypatch.setattr(proxy.runtime.metrics, "loop_lag", None)
+    monkeypatch.setattr(proxy.runtime.metrics, "vitals", None)
     await eventually(lambda: proxy.metric("task_restarts_total"))
     monkeypatch.undo()
     upstream.will([STALL])
