@@ -5,7 +5,7 @@ BIN := .venv/bin
 # An install compiles the pump, so it is done again when one of these changes.
 BUILT_FROM := pyproject.toml hatch_build.py proxy/net/pump.py
 
-.PHONY: run demo test lint format bench bench-micro bench-faults bench-instructions clean
+.PHONY: run demo test lint format bench bench-provider bench-micro bench-faults bench-instructions clean
 
 run: .venv/.run
 	$(BIN)/seamline serve --console $(ARGS)
@@ -27,6 +27,9 @@ format: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m bench run $(ARGS)
+
+bench-provider: .venv/.bench
+	$(BIN)/python -m bench provider $(ARGS)
 
 bench-faults: .venv/.bench
 	$(BIN)/python -m bench faults $(ARGS)

@@ -1,5 +1,6 @@
 """Transcripts shaped like a coding agent's: a large preamble, then tool rounds that pile up."""
 
+import bisect
 import json
 import random
 import re
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MODEL = "claude-sonnet-4-6"
+BYTES_PER_TOKEN = 4
+CACHE_SECONDS = 300.0
 _MARKER = {"cache_control": {"type": "ephemeral"}}
 _ROUNDS_BETWEEN_ADVICE = 25
 STAMP = re.compile(rb"@(\d{16})")
@@ -27,22 +30,26 @@ class Order(NamedTuple):
     nonce: str
     events: int
     gap_ms: float
-    mode: str = "sound"  # or: stamped, faulty, bulky, endless
+    mode: str = "sound"  # or: stamped, primer, billed, faulty, bulky, endless
+    tokens: int = 0  # in the prompt
+    shared: int = 0  # how many of those the turn before had too
+    cache_seconds: float = CACHE_SECONDS
+    stop: str = "end_turn"
 
     @property
     def usage(self) -> dict[str, int]:
-        """What the upstream reports. Under faults it differs by request, so that a row with another's is noticed."""
+        """What the upstream reports without its cache. Under faults it differs by request, so a mix-up is noticed."""
         spread = zlib.crc32(self.nonce.encode()) % 1000 if self.mode == "faulty" else 0
         return {"input_tokens": 12 + spread, "cache_read_input_tokens": 90_000 + spread, "output_tokens": self.events}
 
     def __str__(self) -> str:
-        return f"<<{self.nonce} {self.events} {self.gap_ms} {self.mode}>>"
+        return f"<<{' '.join(map(str, self))}>>"
 
     @classmethod
     def found_in(cls, body: bytes) -> "Order":
         start = body.rindex(b"<<nonce") + 2
-        nonce, events, gap_ms, mode = body[start : body.index(b">>", start)].decode().split()
-        return cls(nonce, int(events), float(gap_ms), mode)
+        words = body[start : body.index(b">>", start)].decode().split()
+        return cls(*(kind(word) for kind, word in zip(cls.__annotations__.values(), words, strict=True)))
 
 
 @cache
@@ -62,7 +69,7 @@ class Agent:
     def __init__(self, seed: int, size: int, model: str = MODEL, *, damaged: bool = False, thinks: bool = True) -> None:
         self._random, self._seed, self._damaged, self._thinks = random.Random(seed), seed, damaged, thinks
         self._model = model
-        self._rounds = self._orders = 0
+        self._rounds = self._orders = self._restarts = self._sent = 0
         tools: list[dict[str, Any]] = [
             {"name": f"Tool{n}", "description": self._text(1800), "input_schema": {"type": "object", "properties": {}}}
             for n in range(max(min(size // 16_000, 24), 2))
@@ -73,36 +80,66 @@ class Agent:
         self._tail = b"]," + _dump({"system": system, "tools": tools, "max_tokens": 256, "stream": True})[1:]
         opening = {"role": "user", "content": f"Task {seed}. {self._text(min(size // 10, 5000))}"}
         self._history = bytearray(_dump({"model": model, "messages": [opening]})[:-2])
-        while len(self._history) + len(self._tail) < size - 4000:
-            self._history += b",%b,%b" % tuple(map(_dump, self._round()))
+        self._ends = [len(self._history)]  # where each round ends
+        self.fit(size, size)
+        self._first_size = self.size
 
     @property
     def size(self) -> int:
         return len(self._history) + len(self._tail)
 
-    def request(self, events: int, gap_ms: float, mode: str = "sound", *, grows: bool = True) -> tuple[bytes, Order]:
-        self._orders += 1
-        order = Order(f"nonce{self._seed}x{self._orders}z", events, gap_ms, mode)
-        call, result = self._round()
-        plain = b",%b,%b" % (_dump(call), _dump(result))
-        result["content"].append({"type": "text", "text": str(order), **_MARKER})
-        body = b"".join((self._history, b",%b,%b" % (_dump(call), _dump(result)), self._tail))
-        if grows:
-            self._history += plain
+    @property
+    def session(self) -> str:
+        return f"bench-{self._seed}-{self._restarts}"
+
+    def fit(self, kept: int, size: int) -> None:
+        """Drops the rounds past `kept` bytes, as an edit does, and adds rounds until one more would make `size`."""
+        del self._ends[max(bisect.bisect(self._ends, kept - len(self._tail)), 1) :]
+        del self._history[self._ends[-1] :]
+        self._sent = min(self._sent, self.size)
+        while self.size < size - 6000:
+            self._extend(*self._round())
+
+    def restart_if_long(self) -> None:
+        """A long run would otherwise measure ever larger transcripts."""
+        if self.size > self._first_size + max(self._first_size, 100_000):
+            self.fit(self._first_size, 0)
+            self._restarts, self._sent = self._restarts + 1, 0
+
+    def request(
+        self, events: int, gap_ms: float, mode: str = "sound", *, result_bytes: int = 2800, **details: Any
+    ) -> tuple[bytes, Order]:
+        """`details` replace fields of the order."""
+        call, result = self._round(result_bytes)
+        tokens, shared = (self.size + result_bytes) // BYTES_PER_TOKEN, self._sent // BYTES_PER_TOKEN
+        order = Order(self._nonce(), events, gap_ms, mode, tokens, shared)._replace(**details)
+        text = {"type": "text", "text": str(order)}
+        marked = result | {"content": [*result["content"], text | _MARKER]}
+        body = b"".join((self._history, b",%b,%b" % (_dump(call), _dump(marked)), self._tail))
+        # Only the marker moves. If the order left the history too, every turn would miss the cache.
+        self._extend(call, result | {"content": [*result["content"], text]})
+        self._sent = self.size
         return body, order
 
-    def small_request(self, events: int, gap_ms: float) -> tuple[bytes, Order]:
+    def small_request(self, events: int, gap_ms: float, mode: str = "sound") -> tuple[bytes, Order]:
         """About 1 KB, with no tools or history."""
-        self._orders += 1
-        order = Order(f"nonce{self._seed}x{self._orders}z", events, gap_ms)
+        order = Order(self._nonce(), events, gap_ms, mode)
         question = {"role": "user", "content": f"{self._text(800)} {order}"}
-        return _dump({"model": self._model, "messages": [question], "max_tokens": 256, "stream": True}), order
+        return _dump({"model": self._model, "messages": [question], "max_tokens": 32, "stream": True}), order
+
+    def _nonce(self) -> str:
+        self._orders += 1
+        return f"nonce{self._seed}x{self._orders}z"
+
+    def _extend(self, call: dict[str, Any], result: dict[str, Any]) -> None:
+        self._history += b",%b,%b" % (_dump(call), _dump(result))
+        self._ends.append(len(self._history))
 
     def _text(self, length: int) -> str:
         start = self._random.randrange(len(_corpus()) - length)
         return "# " + _corpus()[start : start + length]
 
-    def _round(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _round(self, result_bytes: int = 2800) -> tuple[dict[str, Any], dict[str, Any]]:
         call_id = f"toolu_{self._seed:010}{self._rounds:012}"
         content: list[dict[str, Any]] = [{"type": "text", "text": self._text(150)}]
         if self._thinks:
@@ -113,6 +150,6 @@ class Agent:
                 content.append({"type": "server_tool_use", "id": f"srv{call_id}", "name": "advisor", "input": {}})
             content.append({"type": "advisor_tool_result", "tool_use_id": f"srv{call_id}", "content": advice})
         content.append({"type": "tool_use", "id": call_id, "name": "Tool0", "input": {"path": self._text(80)}})
-        result = {"type": "tool_result", "tool_use_id": call_id, "content": self._text(2800)}
+        result = {"type": "tool_result", "tool_use_id": call_id, "content": self._text(result_bytes)}
         self._rounds += 1
         return {"role": "assistant", "content": content}, {"role": "user", "content": [result]}

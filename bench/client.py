@@ -3,12 +3,13 @@
 import asyncio
 import ssl
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
 import httptools
 
-from bench.agents import MODEL, STAMP, Order
+from bench.agents import MODEL, Order
 from proxy.config.urls import BaseUrl
 from proxy.messages.outline.advisor_shape import BETA
 
@@ -24,15 +25,23 @@ class Endpoint:
     key: str = "bench-key"
     echoes: bool = True  # the bench's own upstream is behind it, so a reply's text is known
     tls: ssl.SSLContext | None = None
+    shares_clock: bool = True  # that upstream runs on this machine, so the stamps in its events give their delay
 
 
 @dataclass
 class Reply:
     status: int = 0
     first_byte: float = 0.0  # on the `perf_counter` clock
-    longest_gap: float = 0.0
-    request_id: str = ""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
     pieces: list[bytes] = field(default_factory=list)
+
+    @property
+    def retry_seconds(self) -> float:
+        asked = self.headers.get(b"retry-after", b"")
+        return max(int(asked), 0.1) if asked.isdigit() else 1
+
+    def __str__(self) -> str:
+        return f"status {self.status}: {b''.join(self.pieces)[-300:].decode(errors='replace')!r}"
 
     def ending(self, order: Order | None) -> str:
         """`whole`, `error event` or `error status`. Raises for anything else, or for another request's text."""
@@ -59,8 +68,8 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self.reply = Reply()
         self._done: asyncio.Future[Reply] | None = None
-        self._last_read = 0.0
-        self.delays: list[float] | None = None  # if set, takes each stamped event's seconds since the upstream sent it
+        self._torn = b""
+        self.on_lines: Callable[[bytes], None] | None = None  # if set, takes the body's whole lines as they arrive
 
     @classmethod
     async def open(cls, endpoint: Endpoint) -> "Connection":
@@ -77,7 +86,7 @@ class Connection(asyncio.Protocol):
             f"anthropic-version: 2023-06-01\r\nanthropic-beta: {BETA}\r\ncontent-type: application/json\r\n"
             f"{more}content-length: {length or len(body)}\r\n\r\n"
         )
-        self.reply, self._done = Reply(), asyncio.get_running_loop().create_future()
+        self._torn, self.reply, self._done = b"", Reply(), asyncio.get_running_loop().create_future()
         self.transport.writelines((head.encode(), body))
         return self._done
 
@@ -85,7 +94,7 @@ class Connection(asyncio.Protocol):
         """A request that must be answered whole."""
         reply = await self.send(body)
         if (ending := reply.ending(order if self.endpoint.echoes else None)) != "whole":
-            raise BadReplyError(f"{ending} ({reply.status}): {b''.join(reply.pieces)[-200:]!r}")
+            raise BadReplyError(f"{ending}, {reply}")
         return reply
 
     def close(self) -> None:
@@ -98,23 +107,21 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        now, reply = time.perf_counter(), self.reply
-        if not reply.first_byte:
-            reply.first_byte = now
-        elif now - self._last_read > reply.longest_gap:
-            reply.longest_gap = now - self._last_read
-        self._last_read = now
-        self._parser.feed_data(data)
+        self.reply.first_byte = self.reply.first_byte or time.perf_counter()
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._fail(f"the reply is not HTTP: {data[:100]!r}")
+            self.transport.abort()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if name == b"seamline-request-id":
-            self.reply.request_id = value.decode()
+        self.reply.headers[name.lower()] = value
 
     def on_body(self, data: bytes) -> None:
         self.reply.pieces.append(data)
-        if self.delays is not None:
-            for sent in STAMP.findall(data):
-                self.delays.append(time.monotonic() - int(sent) / 1e6)
+        if self.on_lines is not None:
+            lines, _, self._torn = (self._torn + data).rpartition(b"\n")
+            self.on_lines(lines)
 
     def on_message_complete(self) -> None:
         self.reply.status = self._parser.get_status_code()
@@ -124,5 +131,8 @@ class Connection(asyncio.Protocol):
             self._done.set_result(self.reply)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._fail("the connection closed before the response ended")
+
+    def _fail(self, reason: str) -> None:
         if self._done is not None and not self._done.done():
-            self._done.set_exception(BadReplyError("the connection closed before the response ended"))
+            self._done.set_exception(BadReplyError(reason))

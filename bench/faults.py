@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bench.agents import Agent
 from bench.client import BadReplyError, Connection
+from bench.report.verdicts import Check
 from bench.subjects import COMBO, Lab, Running
 from proxy.money.ledger.store import Store
 from proxy.net.pool import IDLE_SECONDS
@@ -34,7 +35,6 @@ _SUBJECT = replace(
 _CLIENTS = {"reads": 93, "reads slowly": 1, "stalls in mid-upload": 2, "vanishes": 4}
 
 Tokens = tuple[int, ...]  # input, cache reads, output
-Check = tuple[str, str, bool]
 
 
 class _Storm:
@@ -83,7 +83,7 @@ class _Storm:
             connection.transport.resume_reading()
         reply = await answer
         if (ending := reply.ending(order)) == "whole":
-            self.reported[reply.request_id] = tuple(order.usage.values())
+            self.reported[reply.headers[b"seamline-request-id"].decode()] = tuple(order.usage.values())
         return ending
 
     async def abuse(self) -> None:
@@ -142,7 +142,8 @@ async def run_faults(
         async def watch() -> None:
             while storm.is_on:
                 resident.append(proxy.resident_bytes() / 1e6)
-                progress(f"{len(resident)} of {seconds:g} s: {storm.outcomes.total()} turns, {resident[-1]:.0f} MB")
+                if len(resident) % 10 == 1:
+                    progress(f"{len(resident)} of {seconds:g} s: {storm.outcomes.total()} turns, {resident[-1]:.0f} MB")
                 await asyncio.sleep(1)
 
         ramp = min(seconds / 4, 6)

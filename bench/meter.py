@@ -1,7 +1,9 @@
 """CPU used during a measurement, and percentiles that its samples can support."""
 
+import itertools
 import time
-from collections.abc import Sequence
+from bisect import bisect
+from collections import Counter
 from typing import NamedTuple
 
 import psutil
@@ -16,22 +18,25 @@ def supports(count: float, rank: int) -> bool:
     return count * (100 - rank) >= SAMPLES_BEYOND * 100
 
 
-def percentile(values: Sequence[float], rank: int) -> float | None:
-    return sorted(values)[len(values) * rank // 100] if supports(len(values), rank) else None
+class Times(Counter[int]):
+    """Counts by the hundredth of a millisecond, so that a run of hours holds little."""
 
+    def add(self, seconds: float) -> None:
+        self[round(seconds * 1e5)] += 1
 
-def percentiles(seconds: Sequence[float], prefix: str = "") -> dict[str, float | None]:
-    milliseconds = sorted(value * 1000 for value in seconds)
-    return {f"{prefix}p{rank}_ms": percentile(milliseconds, rank) for rank in (50, 95, 99)}
+    def percentiles(self, prefix: str = "") -> dict[str, float | None]:
+        times, count = sorted(self), self.total()
+        below = list(itertools.accumulate(self[each] for each in times))
+        return {
+            f"{prefix}p{rank}_ms": times[bisect(below, count * rank // 100)] / 100 if supports(count, rank) else None
+            for rank in (50, 95, 99)
+        }
 
 
 class Used(NamedTuple):
     seconds: float
     cpu_seconds: float  # the subject's; 0 if it cannot be seen from here
     limits: list[str]  # the ways in which the bench itself held the run back
-
-    def cpu_ms_each(self, count: int) -> float | None:
-        return self.cpu_seconds / count * 1000 if self.cpu_seconds and count else None
 
 
 class Meter:

@@ -1,117 +1,139 @@
-"""The measurements. Each drives one running subject and returns one row of figures."""
+"""The measurements. Each drives one running subject, and fills a tally or gives rows of figures."""
 
 import asyncio
 import contextlib
-import itertools
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from typing import Any
 
-from bench.agents import Agent
+from bench.agents import BYTES_PER_TOKEN, Agent
 from bench.client import Connection, Endpoint
-from bench.meter import Meter, percentile, percentiles
+from bench.fleet import Fleet, Load, Row, Tally
+from bench.meter import supports
 from bench.subjects import Running
-
-Row = dict[str, float | str | None]
+from bench.trace import Conversation
 
 _LATE_SECONDS = 0.005
+# A subject that is slow to start its answers has fewer events to delay, so their rate must hold up as well.
+_LEAST_SHARE_OF_EVENTS = 0.8
+MOST_ERROR_PERCENT = 1
 
 
-@dataclass(frozen=True)
-class Load:
-    agents: int
-    transcript_kb: int
-    events: int
-    pace_ms: float
-    damaged: float
-    seconds: float
-
-    def new_agents(self, endpoint: Endpoint, count: int | None = None) -> list[Agent]:
-        count = count or self.agents
-        damaged = round(count * self.damaged)
-        size = self.transcript_kb * 1000
-        # Made-up signatures pass only the bench's own upstream.
-        return [Agent(n, size, endpoint.model, damaged=n < damaged, thinks=endpoint.echoes) for n in range(count)]
+def _agents(endpoint: Endpoint, load: Load) -> list[Agent]:
+    return [load.agent(endpoint, number) for number in range(load.agents)]
 
 
-async def turns(subject: Running, upstream: Running | None, load: Load) -> tuple[Row, list[float]]:
-    """Agents that each take one paced turn after another. Also gives each turn's wait for its first byte."""
-    agents, waits = load.new_agents(subject.endpoint), []
-    stagger = min(load.events * load.pace_ms / 1000, load.seconds) / load.agents
-
-    async def work(number: int, agent: Agent) -> None:
-        await asyncio.sleep(number * stagger)
-        deadline = time.perf_counter() + load.seconds
-        with contextlib.closing(await Connection.open(subject.endpoint)) as connection:
-            while time.perf_counter() < deadline:
-                request = agent.request(load.events, load.pace_ms, grows=agent.size < 2000 * load.transcript_kb)
-                sent = time.perf_counter()
-                waits.append((await connection.turn(*request)).first_byte - sent)
-
-    meter = Meter(subject, upstream)
-    await asyncio.gather(*itertools.starmap(work, enumerate(agents)))
-    used = meter.read()
-    row: Row = {"cpu_ms": used.cpu_ms_each(len(waits)), "resident_mb": subject.resident_bytes() / 1e6 or None}
-    return row | {"limit": ", ".join(used.limits)}, waits
+@contextlib.asynccontextmanager
+async def _tasks() -> AsyncIterator[Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]]:
+    """A task group that raises its first failure alone."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group.create_task
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
-async def latency(subject: Running, upstream: Running | None, load: Load, rate: float, seconds: float) -> Row:
+async def turns(fleet: Fleet, load: Load, tally: Tally) -> None:
+    agents, stagger = _agents(fleet.endpoint, load), min(load.cycle_seconds, load.seconds) / load.agents
+    with fleet.measuring(tally):
+        async with _tasks() as start:
+            for number, agent in enumerate(agents):
+                start(fleet.work(agent, load, number * stagger, load.seconds))
+
+
+async def capacity(fleet: Fleet, load: Load, tallies: Iterator[Tally]) -> None:
+    """A fleet that grows to each tally's `agents`, and stops at the first size that is not carried."""
+    working: list[asyncio.Task[None]] = []
+    async with _tasks() as start:
+        for tally in tallies:
+            # Newcomers join over the length of one turn, so that turns keep starting evenly.
+            joining = range(len(working), tally.labels["agents"])
+            for number in joining:
+                working.append(start(fleet.work(load.agent(fleet.endpoint, number), load, 0)))
+                await asyncio.sleep(load.cycle_seconds / len(joining))
+            with fleet.measuring(tally):
+                await asyncio.sleep(load.seconds)
+            tally.labels["carried"] = verdict(tally.row(), load)
+            if tally.labels["carried"] == "no":
+                break
+        for task in working:
+            task.cancel()
+
+
+def verdict(row: Row, load: Load) -> str:
+    due = _LEAST_SHARE_OF_EVENTS * row["agents"] * load.events / load.cycle_seconds * row["seconds"]
+    if row.get("error_percent", 0) > MOST_ERROR_PERCENT or (supports(due, 99) and row["events"] < due):
+        return "no"
+    worst = row["event_p99_ms"]
+    return "too few events" if worst is None else "yes" if worst <= row["allowed_ms"] else "no"
+
+
+async def latency(fleet: Fleet, load: Load, tally: Tally) -> None:
     """Requests at a fixed rate, however slow the answers. Each is timed from when it was due, so no stall hides."""
-    agents = load.new_agents(subject.endpoint)
-    idle = [await Connection.open(subject.endpoint) for _ in range(4)]
-    waits: list[float] = []
-    lateness: list[float] = []
+    agents, rate = _agents(fleet.endpoint, load), tally.labels["rate"]
 
     async def arrive(agent: Agent, due: float) -> None:
-        request = agent.request(20, 0, grows=False)
+        agent.restart_if_long()
+        request = agent.request(20, 0, "stamped", result_bytes=100)
         await asyncio.sleep(due - time.perf_counter() - 0.001)
         while time.perf_counter() < due:  # timers are only good to a millisecond
             await asyncio.sleep(0)
-        lateness.append(time.perf_counter() - due)
-        connection = idle.pop() if idle else await Connection.open(subject.endpoint)
-        try:
-            waits.append((await connection.turn(*request)).first_byte - due)
-        finally:
-            idle.append(connection)
+        tally.sums["late"] += time.perf_counter() - due > _LATE_SECONDS
+        await fleet.ask(agent, *request, due)
 
-    try:
-        for agent in agents if subject.endpoint.echoes else ():  # conversations are under way, not new
-            await idle[0].turn(*agent.request(1, 0))
-        meter, start = Meter(subject, upstream), time.perf_counter() + 0.05
-        arrivals = []
-        for number in range(max(int(rate * seconds), 1)):
-            due = start + number / rate
-            await asyncio.sleep(due - time.perf_counter() - 0.003)
-            arrivals.append(asyncio.create_task(arrive(agents[number % len(agents)], due)))
-        await asyncio.gather(*arrivals)
-        used = meter.read()
-        is_late = (percentile(lateness, 99) or percentile(lateness, 95) or 0) > _LATE_SECONDS
-        limit = ", ".join([*used.limits, *["the generator sent late"] * is_late])
-        row: Row = {
-            "rate": int(rate) if rate == int(rate) else rate,
-            "turns": len(waits),
-            "cpu_ms": used.cpu_ms_each(len(waits)),
-        }
-        return {**row, **percentiles(waits), "limit": limit}
-    finally:
-        for connection in idle:
-            connection.close()
+    for agent in agents if fleet.endpoint.echoes else ():  # conversations are under way, not new
+        await fleet.ask(agent, *agent.request(1, 0, "stamped"))
+    with fleet.measuring(tally):
+        async with _tasks() as start:
+            first = time.perf_counter() + 0.005
+            for number in range(max(int(rate * load.seconds / 2), 1)):
+                await asyncio.sleep(first + number / rate - time.perf_counter() - 0.003)
+                start(arrive(agents[number % len(agents)], first + number / rate))
 
 
-async def memory(subject: Running, load: Load, counts: Sequence[int]) -> list[Row]:
+async def replay(fleet: Fleet, load: Load, tally: Tally, trace: Sequence[Conversation], speed: float) -> None:
+    """Each turn is sent at its time, or when the one before it ends, with an event for each token of its output."""
+    origin, began = min(each.turns[0].start for each in trace), time.perf_counter()
+
+    async def converse(number: int, conversation: Conversation) -> None:
+        agent, before = None, 0
+        for turn in conversation.turns:
+            if (due := (turn.start - origin) / speed) > load.seconds:
+                break
+            await asyncio.sleep(began + due - time.perf_counter())
+            size = turn.input * BYTES_PER_TOKEN
+            agent = agent or load.agent(fleet.endpoint, number, max(size, 1))
+            # Traces count shared tokens in blocks, so a prefix that is whole may seem a little short.
+            agent.fit(turn.shared * BYTES_PER_TOKEN if turn.shared < 0.98 * before else agent.size, size)
+            counts: Row = {"tokens": turn.input, "shared": turn.shared}
+            counts["result_bytes"] = min(max(size - agent.size - 1500, 0), 6000)
+            tally.sums["late"] += time.perf_counter() - began - due > 1
+            await fleet.ask(agent, *agent.request(turn.output, load.pace_ms / speed, "stamped", **counts))
+            before = turn.input
+        if agent:
+            fleet.dismiss(agent)
+
+    with fleet.measuring(tally):
+        async with _tasks() as start:
+            for number, conversation in enumerate(trace):
+                start(converse(number, conversation))
+
+
+async def memory(subject: Running, load: Load, counts: Sequence[int]) -> AsyncIterator[Row]:
     """Resident memory as more and more streams are held open, each after a request of full size."""
-    agents, before = load.new_agents(subject.endpoint), subject.resident_bytes()
+    agents, before = _agents(subject.endpoint, load), subject.resident_bytes()
     connections: list[Connection] = []
-    rows: list[Row] = []
     try:
         for count in sorted(counts):
             while len(connections) < count:
                 batch = [await Connection.open(subject.endpoint) for _ in range(min(8, count - len(connections)))]
                 answers = []
                 for connection in batch:
-                    body, _ = agents[len(connections) % len(agents)].request(3600, 1000, grows=False)
-                    answers.append(connection.send(body))
+                    agent = agents[len(connections) % len(agents)]
+                    before_turn = agent.size
+                    answers.append(connection.send(agent.request(3600, 1000)[0]))
+                    agent.fit(before_turn, 0)
                     connections.append(connection)
                 while not all(c.reply.pieces or answer.done() for c, answer in zip(batch, answers, strict=True)):
                     await asyncio.sleep(0.001)
@@ -119,13 +141,10 @@ async def memory(subject: Running, load: Load, counts: Sequence[int]) -> list[Ro
             if ended := sum(bool(c.reply.status or c.transport.is_closing()) for c in connections):
                 raise ConnectionError(f"{ended} of {count} streams ended early; is `ulimit -Hn` above {2 * count}?")
             resident = subject.resident_bytes()
-            rows.append(
-                {"streams": count, "resident_mb": resident / 1e6, "kb_each": (resident - before) / count / 1000}
-            )
+            yield {"streams": count, "resident_mb": resident / 1e6, "kb_each": (resident - before) / count / 1000}
     finally:
         for connection in connections:
             connection.close()
-    return rows
 
 
 async def size(subject: Running, kilobytes: int, samples: int) -> Row:

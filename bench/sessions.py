@@ -9,7 +9,7 @@ import aiohttp
 
 from bench.agents import MODEL
 from bench.client import Endpoint
-from bench.scenarios import Row
+from bench.fleet import Row
 from proxy.messages.outline.advisor_shape import BETA
 
 Json = dict[str, Any]

@@ -85,9 +85,8 @@ class Subject:
 
 DIRECT = Subject("direct")
 NATIVE = Subject("seamline", f"{_SEAMLINE} --upstream {{upstream}} --first-party")
-RELAYING = Subject("seamline, pause_turn=relay", NATIVE.command, environ={"SEAMLINE_PAUSE_TURN": "relay"})
 COMBO = Subject("seamline, key and combo", f"{_SEAMLINE} --config {{config}}", _ROUTED_CONFIG, "pair")
-TEAM = Subject("seamline, key, budget and ledger", COMBO.command, _TEAM_CONFIG)
+TEAM = Subject(NATIVE.name, COMBO.command, _TEAM_CONFIG)
 TRANSLATED = Subject("seamline, to openai-chat", COMBO.command, _ROUTED_CONFIG, "chat/gpt")
 VERTEX = Subject("seamline, to Vertex", COMBO.command, _VERTEX_CONFIG)
 BEDROCK = Subject("seamline, to Bedrock, signed", COMBO.command, _BEDROCK_CONFIG, environ=_AWS)
@@ -109,13 +108,10 @@ class Running:
         return [self.process, *self.process.children(recursive=True)] if self.process else []
 
     def cpu_seconds(self) -> float:
-        return sum(self.cpu_seconds_each().values())
-
-    def cpu_seconds_each(self) -> dict[int, float]:
-        """By process id. psutil counts in ticks of 10 ms; Linux has an exact clock, see clock_getcpuclockid(3)."""
+        """psutil counts in ticks of 10 ms; Linux has an exact clock, see clock_getcpuclockid(3)."""
         if sys.platform != "linux":
-            return {process.pid: sum(process.cpu_times()[:2]) for process in self._tree()}
-        return {process.pid: time.clock_gettime(~process.pid << 3 | 2) for process in self._tree()}
+            return sum(sum(process.cpu_times()[:2]) for process in self._tree())
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._tree())
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._tree())
@@ -135,7 +131,6 @@ def _free_port() -> int:
 
 class Lab:
     upstream: Running
-    _upstream_command: list[str]
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -157,13 +152,8 @@ class Lab:
                 command.append(f"{folder}/server.pem")
                 lab._environ["SSL_CERT_FILE"] = f"{folder}/ca.pem"
             endpoint = Endpoint(parse_url(f"{'https' if tls else 'http'}://127.0.0.1:{port}"), tls=context)
-            lab._upstream_command = command
             async with lab._start("the upstream", command, {}, endpoint) as lab.upstream:
                 yield lab
-
-    def another_upstream(self) -> contextlib.AbstractAsyncContextManager[Running]:
-        """One more process on the upstream's port."""
-        return self._start("the upstream", self._upstream_command, {}, self.upstream.endpoint)
 
     @contextlib.asynccontextmanager
     async def run(self, subject: Subject, behind: Running | None = None) -> AsyncIterator[Running]:

@@ -1,172 +1,196 @@
 """Which scenarios run on which subjects, and the results as plain data."""
 
+import asyncio
+import contextlib
 import os
 import platform
+import signal
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from bench import ledger, rush, scenarios
-from bench.capacity import capacity
+from bench import scenarios
+from bench.agents import MODEL
 from bench.client import BadReplyError, Endpoint
-from bench.meter import percentiles
-from bench.scaling import scaling
-from bench.scenarios import Load, Row
+from bench.fleet import Fleet, Load, Row, Tally
+from bench.savings import savings
 from bench.sessions import sessions
-from bench.shares import shares
-from bench.subjects import DIRECT, NATIVE, RELAYING, ROUTED, SIMULATOR, BenchError, Lab, Running, Subject, nginx
+from bench.subjects import DIRECT, NATIVE, ROUTED, SIMULATOR, TEAM, BenchError, Lab, Running, Subject, nginx
+from bench.target import probe
+from bench.trace import Conversation
 from proxy import __version__
 
 FORMAT = 1
-SCENARIOS = ("sessions", "capacity", "turn", "shares", "latency", "scaling", "memory", "size", "rush", "ledger")
-_RUSHED_WORKERS = 4
+USUAL = ("sessions", "capacity", "turn", "latency", "memory", "size")
+TRACED = ("replay", "savings")
+REMOTE = ("turn", "capacity", "latency", "replay")
 Results = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How much to measure."""
+    """What to measure, and how much."""
 
-    scenarios: Sequence[str] = SCENARIOS
+    scenarios: Sequence[str] = USUAL
     routes: Sequence[Subject] = ROUTED
+    others: Sequence[Subject] = ()
+    target: Endpoint | None = None
+    tls: bool = True
+    team: bool = False
+    workers: Sequence[int] = (1,)
     rounds: int = 3
     sessions: int = 10
-    fleets: Sequence[int] = (100, 200, 300, 500, 750)
+    fleets: Sequence[int] = (100, 200, 300, 500, 750, 1000, 1500, 2000, 3000)
+    fleet_pace_ms: float = 25  # 40 events a second, about as a large model writes
     delay_ms: float = 25
     rates: Sequence[float] = (25, 100, 200, 400)
-    workers: Sequence[int] = (1, 2, 4)
     streams: Sequence[int] = (250, 500, 1000, 2000)
     sizes: Sequence[int] = (40, 400, 4000, 40000)
-    crowd: int = 200
-    rows: int = 1_000_000
+    trace: Sequence[Conversation] = ()
+    trace_seconds: float = 1e11
+    speed: float = 0  # each scenario's own default
+    model: str = MODEL
 
 
 QUICK = Plan(("sessions", "capacity", "turn"), routes=(), rounds=1, sessions=3, fleets=(150,))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Suite:
     load: Load
     plan: Plan
-    tls: bool
     progress: Callable[[str], None]
-    others: Sequence[Subject]
-    rows: dict[str, list[Row]] = field(default_factory=dict)  # of the scenarios that have ended
+    rows: dict[str, list[Row | Tally]] = field(default_factory=lambda: defaultdict(list))
+    is_whole: bool = False
+    _scenario: str = ""
+    _stage: str = ""
+    _tally: Tally = field(default_factory=Tally)
+    _target: Running | None = None
 
     def results(self) -> Results:
-        machine = (
-            f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
-        )
+        plan, python = self.plan, f"Python {platform.python_version()}"
         about = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="seconds"), "seamline": __version__}
-        return {**about, "machine": machine, "load": asdict(self.load) | {"tls": self.tls}, "scenarios": self.rows}
+        about["machine"] = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {python}"
+        load = asdict(self.load) | {"transcript_kb": round(statistics.mean(self.load.mix_kb)), "team": plan.team}
+        load["tls"] = plan.target.url.origin.tls if plan.target else plan.tls
+        rows = {
+            name: [each.row() if isinstance(each, Tally) else each for each in own if getattr(each, "rounds", True)]
+            for name, own in self.rows.items()
+        }
+        return about | {"load": load, "whole": self.is_whole, "scenarios": {n: own for n, own in rows.items() if own}}
 
-    async def run_here(self) -> None:
-        async with Lab.open(tls=self.tls) as lab:
-            for name in self.plan.scenarios:
-                self.rows[name] = await getattr(self, f"_{name}")(lab)
+    async def run(self) -> None:
+        """A signal ends the run early, with what it has measured."""
+        task, reporting = asyncio.current_task(), asyncio.create_task(self._report())
+        assert task is not None
+        for number in signal.SIGINT, signal.SIGTERM:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            async with contextlib.AsyncExitStack() as stack:
+                stack.callback(reporting.cancel)
+                if self.plan.target:
+                    self._target = await probe(self.plan.target, "capacity" in self.plan.scenarios, self.progress)
+                else:
+                    self._lab = await stack.enter_async_context(Lab.open(tls=self.plan.tls))
+                for name in self.plan.scenarios:
+                    self._scenario = name
+                    await getattr(self, f"_{name}")()
+            self.is_whole = True
 
-    async def run_against(self, endpoint: Endpoint) -> None:
-        """Another machine's CPU and memory cannot be seen from here, so this measures time only."""
-        target, subject = Running(endpoint), Subject(endpoint.url.shown)
-        try:
-            if "turn" in self.plan.scenarios:
-                self.progress(f"turn: {self.load.agents} agents for {self.load.seconds:g} s")
-                self.rows["turn"] = _named(subject, [_pooled([await scenarios.turns(target, None, self.load)])])
-            if "latency" in self.plan.scenarios:
-                self.progress("latency")
-                self.rows["latency"] = _named(subject, await self._at_each_rate(target, None))
-        except (BadReplyError, OSError) as error:
-            raise BenchError(f"{subject.name} failed: {error}") from None
+    async def _report(self) -> None:
+        while True:
+            await asyncio.sleep(5)
+            turns, failed = self._tally.waits.total(), self._tally.failures.total()
+            self.progress(f"{self._stage}{f': {turns:,} turns, {failed:,} failed' if turns or failed else ''}")
 
-    async def _sessions(self, lab: Lab) -> list[Row]:
-        rows: list[Row] = []
-        async with lab.run(SIMULATOR) as simulator:
-            for subject in DIRECT, NATIVE, *self.others:
-                self.progress(f"sessions: {subject.name}")
-                async with lab.run(subject, simulator) as running:
-                    rows += _named(subject, await sessions(running.endpoint, self.plan.sessions))
-        return rows
+    def _begin(self, stage: str) -> None:
+        self._stage, self._tally = f"{self._scenario}: {stage}", Tally()
+        self.progress(self._stage)
 
-    async def _capacity(self, lab: Lab) -> list[Row]:
-        rows: list[Row] = []
-        for subject in *nginx(), NATIVE, *self.others:
-            self.progress(f"capacity: {subject.name}")
-            async with lab.run(subject) as running:
-                steps = capacity(running, lab.upstream, self.load, self.plan.fleets, self.plan.delay_ms)
-                rows += _named(subject, [row async for row in steps])
-        return rows
+    def _new_tally(self, subject: Subject, **labels: Any) -> Tally:
+        self._tally = Tally({"subject": subject.name, **labels})
+        self.rows[self._scenario].append(self._tally)
+        return self._tally
 
-    async def _turn(self, lab: Lab) -> list[Row]:
+    def _subjects(self, *more: Subject, direct: bool = False) -> list[Subject]:
+        if self.plan.target:
+            return [Subject(self.plan.target.url.shown)]
+        own = TEAM if self.plan.team else NATIVE
+        sized = [
+            replace(own, name=f"{own.name}, {count} workers", command=f"{own.command} --workers {count}")
+            for count in self.plan.workers
+            if count > 1
+        ]
+        return [*[DIRECT] * direct, *nginx(), *[own] * (1 in self.plan.workers), *sized, *more, *self.plan.others]
+
+    @contextlib.asynccontextmanager
+    async def _fleet(self, subject: Subject, stage: str = "") -> AsyncIterator[Fleet]:
+        """The one place where a local run and a deployment's differ."""
+        self._begin(subject.name + stage)
+        async with contextlib.AsyncExitStack() as stack:
+            running = self._target or await stack.enter_async_context(self._lab.run(subject))
+            with contextlib.closing(Fleet(running, None if self._target else self._lab.upstream)) as fleet:
+                try:
+                    yield fleet
+                except BadReplyError as error:
+                    raise BenchError(f"{subject.name} failed: {error}") from None
+
+    async def _sessions(self) -> None:
+        async with self._lab.run(SIMULATOR) as simulator:
+            for subject in DIRECT, NATIVE, *self.plan.others:
+                self._begin(subject.name)
+                async with self._lab.run(subject, simulator) as running:
+                    rows = await sessions(running.endpoint, self.plan.sessions)
+                    self.rows["sessions"] += ({"subject": subject.name, **row} for row in rows)
+
+    async def _capacity(self) -> None:
+        plan = self.plan
+        for subject in self._subjects():
+            async with self._fleet(subject) as fleet:
+                tallies = (self._new_tally(subject, agents=count, allowed_ms=plan.delay_ms) for count in plan.fleets)
+                await scenarios.capacity(fleet, replace(self.load, pace_ms=plan.fleet_pace_ms), tallies)
+
+    async def _turn(self) -> None:
         """Rounds are interleaved, so that a slow spell on the machine falls on every subject."""
-        subjects = [*nginx(), NATIVE, *self.plan.routes, *self.others]
-        rounds: dict[str, list[tuple[Row, list[float]]]] = {subject.name: [] for subject in (DIRECT, *subjects)}
+        tallies = [(subject, self._new_tally(subject)) for subject in self._subjects(*self.plan.routes, direct=True)]
         for number in range(self.plan.rounds):
-            for subject in subjects if number else (DIRECT, *subjects):
-                self.progress(f"turn: {subject.name}, round {number + 1} of {self.plan.rounds}")
-                async with lab.run(subject) as running:
-                    rounds[subject.name].append(await scenarios.turns(running, lab.upstream, self.load))
-        return [{"subject": name, **_pooled(own)} for name, own in rounds.items()]
+            for subject, tally in tallies:
+                if subject != DIRECT or not number:
+                    async with self._fleet(subject, f", round {number + 1} of {self.plan.rounds}") as fleet:
+                        self._tally = tally
+                        await scenarios.turns(fleet, self.load, tally)
 
-    async def _shares(self, lab: Lab) -> list[Row]:
-        self.progress("shares")
-        return await shares(lab, self.load)
+    async def _latency(self) -> None:
+        for subject in self._subjects(direct=True):
+            async with self._fleet(subject) as fleet:
+                for rate in self.plan.rates:
+                    await scenarios.latency(fleet, self.load, self._new_tally(subject, rate=rate))
 
-    async def _latency(self, lab: Lab) -> list[Row]:
-        rows: list[Row] = []
-        for subject in DIRECT, *nginx(), NATIVE, *self.others:
-            self.progress(f"latency: {subject.name}")
-            async with lab.run(subject) as running:
-                rows += _named(subject, await self._at_each_rate(running, lab.upstream))
-        return rows
+    async def _replay(self) -> None:
+        trace, speed, load = self.plan.trace, self.plan.speed or 1, replace(self.load, seconds=self.plan.trace_seconds)
+        span = max(each.turns[-1].start for each in trace) - min(each.turns[0].start for each in trace)
+        for subject in self._subjects():
+            async with self._fleet(subject, f", for {min(span / speed, load.seconds):,.0f} s") as fleet:
+                await scenarios.replay(fleet, load, self._new_tally(subject), trace, speed)
 
-    async def _at_each_rate(self, subject: Running, upstream: Running | None) -> list[Row]:
-        seconds = self.load.seconds / 2
-        return [await scenarios.latency(subject, upstream, self.load, rate, seconds) for rate in self.plan.rates]
+    async def _memory(self) -> None:
+        own = TEAM if self.plan.team else NATIVE
+        relaying = replace(own, name="seamline, pause_turn=relay", environ={"SEAMLINE_PAUSE_TURN": "relay"})
+        for subject in self._subjects(relaying):
+            async with self._fleet(subject) as fleet:
+                async for row in scenarios.memory(fleet.subject, self.load, self.plan.streams):
+                    self.rows["memory"].append({"subject": subject.name, **row})
 
-    async def _scaling(self, lab: Lab) -> list[Row]:
-        self.progress("scaling")
-        return _named(NATIVE, [await scaling(lab, self.load, workers) for workers in sorted(self.plan.workers)])
-
-    async def _memory(self, lab: Lab) -> list[Row]:
-        rows: list[Row] = []
-        for subject in *nginx(), NATIVE, RELAYING, *self.others:
-            self.progress(f"memory: {subject.name}")
-            async with lab.run(subject) as running:
-                rows += _named(subject, await scenarios.memory(running, self.load, self.plan.streams))
-        return rows
-
-    async def _size(self, lab: Lab) -> list[Row]:
-        rows: list[Row] = []
-        for subject in *nginx(), NATIVE, *self.others:
-            self.progress(f"size: {subject.name}")
+    async def _size(self) -> None:
+        for subject in self._subjects():
             for kilobytes in self.plan.sizes:
-                async with lab.run(subject) as running:
-                    rows += _named(subject, [await scenarios.size(running, kilobytes, self.plan.rounds)])
-        return rows
+                async with self._fleet(subject, f", {kilobytes:,} KB") as fleet:
+                    row = await scenarios.size(fleet.subject, kilobytes, self.plan.rounds)
+                    self.rows["size"].append({"subject": subject.name, **row})
 
-    async def _rush(self, lab: Lab) -> list[Row]:
-        self.progress("rush")
-        return [await rush.measure(lab, self.plan.crowd, _RUSHED_WORKERS)]
-
-    async def _ledger(self, lab: Lab) -> list[Row]:
-        self.progress(f"ledger: writing {self.plan.rows:,} rows, then reading them")
-        return await ledger.measure(lab, self.plan.rows)
-
-
-def _named(subject: Subject, rows: Sequence[Row]) -> list[Row]:
-    return [{"subject": subject.name, **row} for row in rows]
-
-
-def _pooled(rounds: Sequence[tuple[Row, list[float]]]) -> Row:
-    """The median of the rounds' figures, the range of their CPU, and percentiles over all their turns."""
-    waits = [wait for _, own in rounds for wait in own]
-    merged: Row = {"turns": len(waits), **percentiles(waits)}
-    for key in rounds[0][0]:
-        values = [row[key] for row, _ in rounds if row[key]]
-        numbers = [value for value in values if isinstance(value, int | float)]
-        merged[key] = statistics.median(numbers) if numbers else next(iter(values), None)
-        if key == "cpu_ms" and len(numbers) > 1:
-            merged["cpu_range"] = f"{min(numbers):.2f}\N{EN DASH}{max(numbers):.2f}"
-    return merged
+    async def _savings(self) -> None:
+        self._begin("keep_warm off and on")
+        self.rows["savings"].append(await savings(self.plan.trace, self.plan.model, self.plan.speed or 20, self._tally))

@@ -50,7 +50,7 @@ def _table(grid: Grid, colours: Colours) -> Iterator[str]:
 
 
 def page(results: Results) -> str:
-    load, colours = results["load"], _colours(results)
+    colours = _colours(results)
     parts = [
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
         f"<title>Seamline bench</title><style>{_STYLE}</style><h1>Seamline {results['seamline']}, measured</h1>",
@@ -59,10 +59,8 @@ def page(results: Results) -> str:
         parts += "<div class=summary>", *paragraphs, "</div>"
     when = datetime.fromisoformat(results["time"])
     parts.append(f"<p class=aside>Measured on {when:%Y-%m-%d at %H:%M} UTC: {escape(results['machine'])}. {BLANKS}")
-    if load["damaged"]:
-        parts.append(f"{load['damaged']:.0%} of the agents' transcripts need a repair.")
     for grid in grids(results):
-        section = SECTIONS[grid.scenario]
-        parts += f"<h2>{section.title}</h2><p>{escape(section.method.format(**load))}</p>", plot(grid, colours)
-        parts += _table(as_shown(grid), colours)
+        title, method = SECTIONS[grid.scenario]
+        parts += f"<h2>{title}</h2><p>{escape(method)}</p>", plot(grid, colours)
+        parts += (line for shown in as_shown(grid) for line in _table(shown, colours))
     return "\n".join(parts)

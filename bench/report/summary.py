@@ -1,10 +1,12 @@
 """The results in sentences. Each says only what its rows show."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from bench.meter import BUSY_SHARE
-from bench.report.tables import Rows, grids
+from bench.report.tables import Rows, cell, grids
+from bench.report.verdicts import REFERENCES
+from bench.report.wording import SECTIONS
+from bench.scenarios import MOST_ERROR_PERCENT
 from bench.sessions import HEALTHY
 from bench.subjects import DIRECT, NATIVE
 from bench.suite import Results
@@ -14,45 +16,46 @@ def _of(rows: Rows, subject: str) -> Rows:
     return [row for row in rows if row["subject"] == subject]
 
 
-def _capacity(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
-    own = [row for row in _of(rows, NATIVE.name) if row["event_p99_ms"] is not None]
-    if not own:
-        return
-    carried, last = [row for row in own if row["carried"] == "yes"], own[-1]
-    promise = f"99 of 100 events delayed by at most {last['allowed_ms']:g} ms"
-    if carried:
-        best = carried[-1]
-        yield (
-            f"One worker carries {best['agents']:,} agents that all stream at once, with {promise} "
-            f"({best['event_p99_ms']:.1f} ms measured), on {best['core_percent']:.0f}% of one core."
-        )
-    else:
-        yield f"One worker did not carry {last['agents']:,} agents, the fewest tried, with {promise}."
-    if last["carried"] == "yes":
-        yield "No larger fleet was tried."
-    elif last["limit"] and last["core_percent"] < 100 * BUSY_SHARE:
-        yield f"At {last['agents']:,} {last['limit']} before the worker was, so it may carry more than this shows."
-    elif carried:
-        yield f"It did not carry {last['agents']:,}."
-    beside = [row for row in _of(rows, "nginx") if carried and row["agents"] == carried[-1]["agents"]]
-    if beside and beside[0]["carried"] == "yes":
-        yield f"nginx carries the same {beside[0]['agents']:,} on {beside[0]['core_percent']:.0f}% of a core."
+def _judged(rows: Rows) -> dict[str, Rows]:
+    return {row["subject"]: _of(rows, row["subject"]) for row in rows if row["subject"] not in REFERENCES}
 
 
-def _cost(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
-    for row in _of(rows, NATIVE.name):
-        yield (
-            f"A turn with a {load['transcript_kb']:,} KB transcript costs {row['cpu_ms']:.1f} ms of processor time"
-            f"{', with TLS to the upstream' if load['tls'] else ''}: {row['cpu_ms'] / 3.6:.1f} core-hours for a "
-            "million turns."
-        )
+def _capacity(rows: Rows) -> Iterator[str]:
+    for name, own in _judged([row for row in rows if row.get("carried") in ("yes", "no")]).items():
+        carried, last = [row for row in own if row["carried"] == "yes"], own[-1]
+        promise = f"99 of 100 events delayed by at most {last['allowed_ms']:g} ms"
+        if carried:
+            best = carried[-1]
+            yield f"{name} carries {best['agents']:,} agents, with {promise} ({best['event_p99_ms']:.1f} ms measured)."
+        else:
+            yield f"{name} did not carry {last['agents']:,} agents, the fewest tried, with {promise}."
+        if last["carried"] == "yes":
+            yield "No larger fleet was tried."
+        elif last.get("error_percent", 0) > MOST_ERROR_PERCENT:
+            yield f"At {last['agents']:,}, {last['error_percent']:.0f}% of requests failed ({cell(last['failures'])})."
+        elif last["limit"] and last.get("core_percent", 0) < 100 * BUSY_SHARE:
+            yield f"At {last['agents']:,} {last['limit']}, so it may carry more than this shows."
+        elif carried:
+            yield f"It did not carry {last['agents']:,}."
+
+
+def _turns(rows: Rows) -> Iterator[str]:
+    for name, (row,) in list(_judged(rows).items())[:1]:
+        yield f"{name} answered {row['turns']:,} of {row['requests']:,} requests in {row['seconds']:,.1f} s."
+        if row.get("cpu_ms"):
+            yield f"A turn of {row['request_kb']:,.0f} KB costs {row['cpu_ms']:.1f} ms of processor time."
         if "versus_nginx" in row:
             yield f"That is {row['versus_nginx']:.2f} times the cost of nginx, which only passes bytes along."
+        if row["unlike"]:
+            yield f"This is not the load asked for: {row['unlike']}."
         if row["limit"]:
             yield f"Take this as rough: {row['limit']} while it was measured."
 
 
-def _sessions(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
+def _sessions(rows: Rows) -> Iterator[str]:
+    if not _of(rows, NATIVE.name):
+        return
+
     def total(subject: str, key: str, is_damaged: bool = True) -> int:
         return sum(row[key] for row in _of(rows, subject) if (row["damage"] != HEALTHY) == is_damaged)
 
@@ -67,49 +70,21 @@ def _sessions(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
     yield "The judge is Seamline's simulator of the API, not the live API."
 
 
-def _scaling(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
-    fair = [row for row in rows if not row["limit"]]
-    if len(fair) > 1:
-        few, many = fair[0], fair[-1]
-        gain = many["turns_per_second"] / few["turns_per_second"]
-        yield f"{many['workers']} workers serve {gain:.1f} times as many turns as {few['workers']}."
-    elif len(rows) > 1:
-        most = rows[-1]
+def _savings(rows: Rows) -> Iterator[str]:
+    for row in (row for row in rows if row["off_usd"]):
         yield (
-            f"This machine has too few cores to show what more workers add. Of {most['workers']}, the busiest did "
-            f"{most['busiest_percent']:.0f}% of the work; an even share is {100 / most['workers']:.0f}%."
+            f"At the prices of {row['model']}, {row['turns']:,} turns cost ${row['off_usd']:,.2f} with keep_warm off "
+            f"and ${row['on_usd']:,.2f} with it on: a net saving of ${row['saved_usd']:,.2f}, or "
+            f"{row['saved_percent']:.1f}%. Seamline's own account says ${row['claimed_usd']:,.2f}. The provider is "
+            "the bench's model of a prompt cache, not the live API."
         )
 
 
-def _shares(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
-    ledger, diagnosis, _ = (row["percent"] for row in rows)
-    yield f"Of a turn's cost, {ledger:.1f}% goes to the ledger of spending, and {diagnosis:.1f}% to cache diagnosis."
-
-
-def _rush(rows: Rows, load: dict[str, Any]) -> Iterator[str]:
-    for row in rows:
-        yield (
-            f"{row['agents']:,} agents on {row['workers']} workers, all racing to use up ${row['budget_usd']:,.2f}, "
-            f"were stopped at ${row['spent_usd']:,.2f}."
-        )
-
-
-_TOPICS: dict[str, tuple[str, Callable[[Rows, dict[str, Any]], Iterator[str]]]] = {
-    "capacity": ("Capacity", _capacity),
-    "turn": ("Cost", _cost),
-    "sessions": ("What it buys", _sessions),
-    "shares": ("Accounting", _shares),
-    "rush": ("Budgets", _rush),
-    "scaling": ("More workers", _scaling),
-}
+_TOPICS = {"capacity": _capacity, "turn": _turns, "replay": _turns, "sessions": _sessions, "savings": _savings}
 
 
 def summary(results: Results) -> list[tuple[str, str]]:
     """Paragraphs, each with its topic."""
-    rows = {grid.scenario: grid.rows for grid in grids(results)}
-    paragraphs = [
-        (topic, " ".join(write(rows[name], results["load"])))
-        for name, (topic, write) in _TOPICS.items()
-        if name in rows
-    ]
-    return [(topic, text) for topic, text in paragraphs if text]
+    found = [(name, " ".join(_TOPICS[name](rows))) for name, _, rows in grids(results) if name in _TOPICS]
+    ending = [] if results.get("whole", True) else [("Cut short", "The run ended early. This is what it had measured.")]
+    return [(SECTIONS[name][0], text) for name, text in found if text] + ending

@@ -1,14 +1,14 @@
 """Results as rows of text, and as tables for the terminal."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from rich import box
 from rich.table import Table
 
 from bench.meter import supports
-from bench.report.wording import SECTIONS, Column
-from bench.subjects import NATIVE
+from bench.report.wording import COLUMNS, SECTIONS, Column
 from bench.suite import Results
 
 Rows = list[dict[str, Any]]
@@ -21,8 +21,10 @@ class Grid(NamedTuple):
 
 
 def cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{status}: {count:,}" for status, count in value.items())
     if isinstance(value, int | float):
-        return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.2f}"
+        return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.2f}"
     return value or ""
 
 
@@ -33,32 +35,30 @@ def _supported(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_ratios(rows: Rows) -> Rows:
-    costs = {row["subject"]: row["cpu_ms"] for row in rows if row["cpu_ms"]}
-    references = {f"versus_{name}": costs[name] for name in ("nginx", NATIVE.name) if name in costs}
-    return [row | {key: row["cpu_ms"] / cost for key, cost in references.items() if row["cpu_ms"]} for row in rows]
+    nginx = next((row.get("cpu_ms") for row in rows if row["subject"] == "nginx"), None)
+    return [row | {"versus_nginx": row["cpu_ms"] / nginx} if nginx and row.get("cpu_ms") else row for row in rows]
 
 
 def grids(results: Results) -> Iterator[Grid]:
     """Each scenario's rows, with the columns that have something in them."""
-    for name, section in SECTIONS.items():
-        if rows := list(map(_supported, results["scenarios"].get(name, ()))):
-            rows = _with_ratios(rows) if name == "turn" else rows
-            columns = [column for column in section.columns if any(cell(row.get(column.key)) for row in rows)]
-            yield Grid(name, columns, rows)
+    for name, saved in results["scenarios"].items():
+        rows = list(map(_supported, _with_ratios(saved) if name == "turn" else saved))
+        yield Grid(name, [column for column in COLUMNS if any(cell(row.get(column.key)) for row in rows)], rows)
 
 
-def as_shown(grid: Grid) -> Grid:
-    """Sessions read best with a row for each damage and a column for each subject."""
-    if grid.scenario != "sessions":
-        return grid
-    rows: dict[str, dict[str, Any]] = {}
-    finished = {}
-    for row in grid.rows:
-        key = f"finished {row['subject']}"
-        rows.setdefault(row["damage"], dict(row))[key] = f"{row['finished']} of {row['sessions']}"
-        finished[key] = Column(key, f"Finished, {row['subject']}", "Sessions that had every request answered.")
-    shared = [column for column in grid.columns if column.key == "damage"]
-    return Grid(grid.scenario, [*shared, *finished.values()], list(rows.values()))
+def as_shown(grid: Grid) -> list[Grid]:
+    """The figures, then the load that they were measured under. Sessions read best with a column for each subject."""
+    if grid.scenario == "sessions":
+        rows: dict[str, dict[str, Any]] = {}
+        columns = {"damage": grid.columns[1]}
+        for row in grid.rows:
+            key = f"Finished, {row['subject']}"
+            rows.setdefault(row["damage"], dict(row))[key] = f"{row['finished']} of {row['sessions']}"
+            columns[key] = grid.columns[-1]._replace(key=key, heading=key)
+        return [Grid(grid.scenario, list(columns.values()), list(rows.values()))]
+    figures = grid._replace(columns=[column for column in grid.columns if column.role != "load"])
+    load = grid._replace(columns=[column for column in grid.columns if column.role in ("name", "load")])
+    return [figures, load] if figures.columns != grid.columns else [figures]
 
 
 def is_text(column: Column, rows: Rows) -> bool:
@@ -66,45 +66,15 @@ def is_text(column: Column, rows: Rows) -> bool:
 
 
 def tables(results: Results) -> Iterator[Table]:
-    for name, columns, rows in map(as_shown, grids(results)):
-        table = Table(title=SECTIONS[name].title, title_justify="left")
-        for column in columns:
-            table.add_column(column.heading, justify="left" if is_text(column, rows) else "right")
-        for row in rows:
-            table.add_row(*(cell(row.get(column.key)) for column in columns))
-        yield table
-
-
-def _label(row: dict[str, Any], columns: Sequence[Column]) -> str:
-    names = (row[column.key] for column in columns if column.role == "name")
-    return ", ".join(name if isinstance(name, str) else f"{name:,.10g}" for name in names)
-
-
-def _figures(results: Results) -> dict[tuple[str, str, str], float]:
-    return {
-        (name, _label(row, columns), column.heading): value
-        for name, columns, rows in grids(results)
-        for row in rows
-        for column in columns
-        if column.role == "figure" and (value := row.get(column.key)) is not None
-    }
-
-
-def comparison(old: Results, new: Results) -> Table:
-    """Every figure that both runs have."""
-    table = Table("Scenario", "Subject", "Figure", title=f"{old['time']} to {new['time']}", title_justify="left")
-    for heading in "Old", "New", "Change":
-        table.add_column(heading, justify="right")
-    after = _figures(new)
-    for key, value in _figures(old).items():
-        if key in after:
-            table.add_row(*key, cell(value), cell(after[key]), f"{after[key] / value - 1:+.0%}" if value else "")
-    return table
-
-
-def differences(old: Results, new: Results) -> Iterator[str]:
-    """What makes a comparison unfair."""
-    before, after = ({"machine": results["machine"], **results["load"]} for results in (old, new))
-    for name in before.keys() & after.keys():
-        if before[name] != after[name]:
-            yield f"The runs differ in {name}: {before[name]}, then {after[name]}."
+    for grid in grids(results):
+        titles = SECTIONS[grid.scenario][0], "The load that was run"
+        for title, (_, columns, rows) in zip(titles, as_shown(grid), strict=False):
+            table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+            lines = [[column.heading for column in columns], *([cell(row.get(c.key)) for c in columns] for row in rows)]
+            # One subject's figures fit a narrow terminal, or a job's log, as a list.
+            headings, *lines = list(map(list, zip(*lines, strict=True))) if len(rows) == 1 else lines
+            for number, heading in enumerate(headings):
+                table.add_column(heading, justify="right" if number else "left", overflow="fold")
+            for line in lines:
+                table.add_row(*line)
+            yield table

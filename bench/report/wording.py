@@ -1,181 +1,85 @@
-"""What each scenario's table shows, and what each of its columns means."""
+"""What each scenario's tables show, and what each column means."""
 
 from typing import NamedTuple
 
-from bench.capacity import PACE_MS
 from bench.meter import SAMPLES_BEYOND
 from bench.sessions import PROMPTS
-
-
-class Column(NamedTuple):
-    key: str
-    heading: str
-    meaning: str
-    role: str = "figure"  # `name` tells rows apart and `note` qualifies them; only figures are compared
-
-
-class Section(NamedTuple):
-    title: str
-    method: str  # may name the fields of the run's load
-    columns: tuple[Column, ...]
-
-
-def _percentiles(what: str, prefix: str = "") -> tuple[Column, ...]:
-    return (
-        Column(f"{prefix}p50_ms", "Median ms", f"{what}: half took less."),
-        Column(f"{prefix}p95_ms", "p95 ms", "95 in 100 took less."),
-        Column(f"{prefix}p99_ms", "p99 ms", "99 in 100 took less."),
-    )
-
 
 BLANKS = (
     f"A percentile is shown only if at least {SAMPLES_BEYOND} samples lie above it: the median needs "
     f"{SAMPLES_BEYOND * 2} samples, p95 {SAMPLES_BEYOND * 20} and p99 {SAMPLES_BEYOND * 100:,}."
 )
-_SUBJECT = Column("subject", "Subject", "What stands between the agents and the upstream; direct is nothing.", "name")
-_TURNS = Column("turns", "Turns", "The samples behind the row. A turn is one request and its whole answer.", "note")
-_CPU = Column("cpu_ms", "CPU ms/turn", "Processor time of the subject's processes, the kernel's share included.")
-_FIRST_BYTE = _percentiles("The wait for an answer's first byte")
-_RESIDENT = Column("resident_mb", "Memory MB", "The subject's resident memory at the end.")
-_LIMIT = Column(
-    "limit",
-    "Bench was the limit",
-    "What ran short, other than the subject. The row's times then describe the bench as much as the subject.",
-    "note",
-)
-
+# Each scenario's title and method.
 SECTIONS = {
-    "sessions": Section(
+    "sessions": (
         "Damaged sessions that finish",
         f"Each session is {PROMPTS} prompts, each with thinking, a tool search, advice and a tool call. Part way, its "
         "history is damaged and stays so. The simulator, a strict stand-in for the API, accepts or refuses each "
         "request. These are kinds of damage that Seamline was built to repair; how often yours occur is not measured.",
-        (
-            _SUBJECT,
-            Column("damage", "Damage", "What happens to the history.", "name"),
-            Column("sessions", "Sessions", "How many were started.", "note"),
-            Column("finished", "Finished", "How many had every request answered."),
-        ),
     ),
-    "capacity": Section(
-        "Agents that one worker carries",
-        f"Agents with {{transcript_kb}} KB transcripts stream without a break, an event every {PACE_MS} ms. Real "
-        "agents also wait for tools and people, and cost less. The fleet grows until it is not carried.",
-        (
-            _SUBJECT,
-            Column("agents", "Agents", "How many stream at once.", "name"),
-            Column("events", "Events", "The samples behind the row.", "note"),
-            Column("events_per_second", "Events/s", "How many reached the agents each second."),
-            *_percentiles("An event's delay from the upstream to its agent", "event_"),
-            Column("core_percent", "% of a core", "The subject's processor time."),
-            Column("carried", "Carried", "Whether p99 was within the allowed delay, and the events kept up.", "note"),
-            _LIMIT,
-        ),
-    ),
-    "turn": Section(
-        "The cost of a turn",
-        "{agents} agents with growing {transcript_kb} KB transcripts get answers of {events} events, {pace_ms:g} ms "
-        "apart. Each round starts the subject afresh, so first turns and new connections are included.",
-        (
-            _SUBJECT,
-            _TURNS,
-            _CPU,
-            Column("cpu_range", "Range", "The cheapest and the dearest round. CPU ms/turn is their median.", "note"),
-            Column("versus_nginx", "x nginx", "CPU as a multiple of nginx's, which relays bytes and reads none."),
-            Column("versus_seamline", "x seamline", "CPU as a multiple of Seamline's on its plain route."),
-            *_FIRST_BYTE,
-            _RESIDENT,
-            _LIMIT,
-        ),
-    ),
-    "shares": Section(
-        "What the ledger and the cache diagnosis cost",
-        "The same load, on a Seamline that reads its threads' CPU clocks on the way into each feature and on the way "
-        "out. The ledger's time includes pricing and its writer's thread. The parts and the whole come from one run.",
-        (
-            Column("part", "Part", "A feature, at its default settings.", "name"),
-            _TURNS,
-            _CPU._replace(meaning="Processor time spent in it, the kernel's share included."),
-            Column("percent", "% of a turn", "Its share of all the time that Seamline used."),
-        ),
-    ),
-    "latency": Section(
-        "First byte at a fixed arrival rate",
-        "{transcript_kb} KB requests arrive on a schedule. Each is timed from when it was due, so that no stall is "
-        "hidden. The direct rows show how much of the time is the bench's own.",
-        (
-            _SUBJECT,
-            Column("rate", "Requests/s", "The arrival rate.", "name"),
-            _TURNS,
-            _CPU,
-            *_FIRST_BYTE,
-            _LIMIT,
-        ),
-    ),
-    "scaling": Section(
-        "More workers",
-        "{agents} agents for each worker take turns as fast as they can, with no pause between events. Each worker "
-        "has its own generator and upstream process, so a fair test needs three cores for each. With fewer, only "
-        "the spread over workers is sound: turns a second show the machine's limit, and processes that share a core "
-        "each cost more.",
-        (
-            _SUBJECT,
-            Column("workers", "Workers", "Seamline's processes on one port.", "name"),
-            _TURNS,
-            Column("turns_per_second", "Turns/s", "Whole turns each second, by all workers together."),
-            _CPU,
-            Column("busiest_percent", "Busiest worker %", "Its share of that time. An even spread is 100 / workers."),
-            _LIMIT,
-        ),
-    ),
-    "memory": Section(
-        "Open streams",
-        "More and more streams are held open, each after a {transcript_kb} KB request. Memory is read once at each "
-        "step. Unless pause_turn is relay, Seamline keeps each request in case its turn is paused, up to a budget.",
-        (
-            _SUBJECT,
-            Column("streams", "Streams", "How many are open.", "name"),
-            _RESIDENT,
-            Column("kb_each", "KB/stream", "The growth since the start, divided by the streams."),
-        ),
-    ),
-    "size": Section(
-        "Transcript size",
-        "The first two turns of a conversation, with nothing else going on.",
-        (
-            _SUBJECT,
-            Column("transcript_kb", "KB", "The transcript's size.", "name"),
-            Column(
-                "samples", "Conversations", "The samples behind the row. Times are those of the middle one.", "note"
-            ),
-            Column("first_turn_ms", "First turn ms", "The wait for the first byte, with a transcript never seen."),
-            Column("next_turn_ms", "Next turn ms", "The same, one exchange later."),
-            Column("peak_over_body", "Peak / body", "Memory's greatest growth, as a multiple of the request's size."),
-        ),
-    ),
-    "ledger": Section(
-        "Reading a large ledger",
-        "Reports are asked of a SQLite ledger through the management API, while another client's stream is open.",
-        (
-            Column("query", "Query", "What is asked for.", "name"),
-            Column("rows", "Rows", "The requests in the ledger.", "name"),
-            Column("samples", "Samples", "How often it was asked.", "note"),
-            Column("query_ms", "Answer ms", "The middle one's time."),
-            Column("gap_ms", "Longest gap ms", "The longest pause in the other client's stream meanwhile."),
-            Column("quiet_gap_ms", "With no query", "The same, with nothing asked: the machine's own noise."),
-        ),
-    ),
-    "rush": Section(
-        "A rush on one budget",
-        "Agents that share a key take turns until each is told that its budget is spent. Every turn uses all that it "
-        "reserved, which is the hardest case. The spend is counted from the answers, not from the ledger.",
-        (
-            Column("agents", "Agents", "How many rush at once.", "name"),
-            Column("workers", "Workers", "Seamline's processes, which share the budget through the ledger.", "name"),
-            _TURNS._replace(meaning="The turns that were answered."),
-            Column("budget_usd", "Budget $", "What the key may spend.", "note"),
-            Column("spent_usd", "Spent $", "What its turns cost.", "note"),
-            Column("overshoot", "Overshoot", "The excess, in turns. Seamline promises at most one for each worker."),
-        ),
-    ),
+    "capacity": ("Agents carried", "The fleet grows until its events are late, fall behind or over 1% of turns fail."),
+    "turn": ("Turns", "Agents take one turn after another. First turns and new connections are included."),
+    "latency": ("First byte at a fixed arrival rate", "Each request is timed from when it was due, so no stall hides."),
+    "replay": ("A replayed trace", "Each turn is sent at its time, with its size, and gets an event for each token."),
+    "memory": ("Open streams", "More and more streams are held open, each after a request of full size."),
+    "size": ("Transcript size", "The first two turns of a conversation, with nothing else going on."),
+    "savings": ("Keeping caches warm", "A trace's pauses, sped up, against a provider that models the prompt cache."),
 }
+
+
+class Column(NamedTuple):
+    key: str
+    # A `name` tells rows apart, a `note` qualifies them, and `load` says what was run. The rest are figures, of which
+    # `less` or `more` is better.
+    role: str
+    heading: str
+    meaning: str
+
+
+COLUMNS = [
+    Column("subject", "name", "Subject", "What stands between the agents and the upstream; direct is nothing."),
+    Column("damage", "name", "Damage", "What happens to the history."),
+    Column("model", "name", "Model", "Whose list prices apply."),
+    Column("agents", "name", "Agents", "How many work at once."),
+    Column("rate", "name", "Rate asked", "Requests a second."),
+    Column("streams", "name", "Streams", "How many are open."),
+    Column("transcript_kb", "name", "KB", "The transcript's size."),
+    Column("seconds", "load", "Seconds", "How long the row was measured for."),
+    Column("requests", "load", "Requests", "Those that ended in that time, failed ones included."),
+    Column("request_kb", "load", "Mean KB", "The size of an answered request."),
+    Column("cached_percent", "load", "Cached %", "The share of prompt tokens that the provider read from its cache."),
+    Column("events_each", "load", "Events/answer", "The mean."),
+    Column("pace_ms", "load", "Pace ms", "The mean time between an answer's events."),
+    Column("failures", "load", "Failures", "Requests with no whole answer, by status."),
+    Column("turns", "note", "Turns", "The samples behind the row. A turn is one request and its whole answer."),
+    Column("samples", "note", "Samples", "The samples behind the row. Times are those of the middle one."),
+    Column("finished", "more", "Finished", "Sessions that had every request answered."),
+    Column("turns_per_second", "more", "Turns/s", "Whole answers each second."),
+    Column("events_per_second", "more", "Events/s", "Events that reached the agents each second."),
+    Column("error_percent", "less", "Failed %", "Requests with no whole answer, refusals included."),
+    Column("refused_percent", "less", "429 %", "Requests refused for a rate or a budget."),
+    Column("p50_ms", "less", "First byte ms", "The median wait for an answer's first byte."),
+    Column("p95_ms", "less", "First byte p95", "95 in 100 took less."),
+    Column("p99_ms", "less", "First byte p99", "99 in 100 took less."),
+    Column("event_p50_ms", "less", "Delay ms", "An event's median delay from the upstream to its agent."),
+    Column("event_p95_ms", "less", "Delay p95", "95 in 100 took less."),
+    Column("event_p99_ms", "less", "Delay p99", "99 in 100 took less."),
+    Column("cpu_ms", "less", "CPU ms/turn", "Processor time of the subject's processes, the kernel's share included."),
+    Column("cpu_range", "note", "Range", "The cheapest and the dearest round. CPU ms/turn is their median."),
+    Column("versus_nginx", "less", "x nginx", "CPU as a multiple of nginx's, which relays bytes and reads none."),
+    Column("core_percent", "less", "% of a core", "The subject's processor time."),
+    Column("resident_mb", "less", "Memory MB", "The subject's resident memory at the end."),
+    Column("kb_each", "less", "KB/stream", "The growth since the start, divided by the streams."),
+    Column("first_turn_ms", "less", "First turn ms", "The wait for the first byte, with a transcript never seen."),
+    Column("next_turn_ms", "less", "Next turn ms", "The same, one exchange later."),
+    Column("peak_over_body", "less", "Peak / body", "Memory's greatest growth, as a multiple of the request's size."),
+    Column("renewals", "note", "Renewals", "How many the provider got."),
+    Column("off_usd", "note", "Bill, off $", "The provider's bill with keep_warm off."),
+    Column("on_usd", "less", "Bill, on $", "With keep_warm on, renewals included."),
+    Column("saved_usd", "more", "Saved $", "The difference."),
+    Column("saved_percent", "more", "Saved %", "As a share of the first bill."),
+    Column("claimed_usd", "note", "Claimed $", "The saving by Seamline's own account, in /api/savings."),
+    Column("carried", "note", "Carried", "Whether the delay's p99 was within what is allowed, and the turns kept up."),
+    Column("unlike", "load", "Unlike the load asked for", "How what was run differs from the options."),
+    Column("limit", "load", "Bench was the limit", "What ran short. The times then describe the bench too."),
+]

@@ -1,10 +1,9 @@
 """That the bench runs and that its checks can fail. No figure is asserted."""
 
-import asyncio
+import itertools
 import json
 import shlex
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,30 +15,21 @@ from bench.__main__ import app
 from bench.agents import Agent, Order
 from bench.client import BadReplyError, Endpoint, Reply
 from bench.faults import ledger_check
+from bench.fleet import Load
 from bench.instructions import recorded
-from bench.scenarios import Load
 from bench.sessions import DAMAGES, HEALTHY
 from bench.subjects import NATIVE, BenchError, Lab, nginx
-from bench.suite import SCENARIOS
-from bench.timed import timed
+from bench.suite import USUAL
 from proxy.config.urls import parse_url
+from proxy.messages.outline.advisor_shape import BETA
+from tests.bench.running import bench
 from tests.support.events import OVERLOADED, stream
 from tests.support.mending import plan, refusal
 from tests.support.proxies import program
 
-ROOT = Path(__file__).parents[2]
 RELEASED = Path(__file__).parent / "released"  # written by the bench of version 0.1.0
 TINY = shlex.split("--agents 2 --transcript-kb 20 --events 3 --pace-ms 1 --seconds 0.1 --rounds 1 --damaged 0.5")
 ORDER = Order("nonce1x1z", 2, 0)
-
-
-async def bench(*arguments):
-    pipes = dict.fromkeys(("stdout", "stderr"), asyncio.subprocess.PIPE)
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "bench", *map(str, arguments), cwd=ROOT, **pipes
-    )
-    output, errors = await process.communicate()
-    return process.returncode, output.decode(), errors.decode()
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -52,7 +42,7 @@ def test_transcripts_are_valid_unless_damaged(damaged):
 
 def test_agents_have_different_conversations():
     endpoint = Endpoint(parse_url("http://127.0.0.1:1"))
-    agents = Load(200, 20, 1, 0, 0.5, 1).new_agents(endpoint)
+    agents = [Load(200, [20], 1, 0, 0.5, 1).agent(endpoint, number) for number in range(200)]
     requests = [json.loads(agent.request(1, 0)[0]) for agent in agents]
     for part in (lambda request: request["messages"][0], lambda request: request["system"]):
         assert len({json.dumps(part(request)) for request in requests}) == len(agents)
@@ -96,22 +86,23 @@ def test_a_missing_wrong_or_doubled_row_is_caught(stored):
     assert not ledger_check({"a": (1, 2, 3)}, stored)[2] and not ledger_check({}, stored)[2]
 
 
-def test_time_in_a_timed_function_is_not_also_its_callers(monkeypatch):
-    readings, seconds = iter([0, 1, 3, 7]), [0, 0]
-    monkeypatch.setattr(time, "thread_time", lambda: next(readings))
-    timed(timed(list, seconds, 1), seconds, 0)()
-    assert seconds == [5, 2]
+async def test_an_agent_reads_its_last_turn_from_the_simulators_cache(serve, simulator):
+    proxy, agent, usages = await serve(simulator), Agent(1, 40_000, thinks=False), []
+    for _ in range(3):
+        body = json.loads(agent.request(1, 0)[0]) | {"stream": False}
+        usages.append((await proxy.post(body, anthropic_beta=BETA)).json["usage"])
+    for before, usage in itertools.pairwise(usages):
+        cached = before["cache_read_input_tokens"] + before["cache_creation_input_tokens"]
+        assert usage["cache_read_input_tokens"] == cached > 5000
 
 
 async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_path):
     other = f"<other>={sys.executable} -m proxy serve --port {{port}} --upstream {{upstream}} --repair off"
-    small = shlex.split(
-        "--sessions 1 --fleets 2 --rates 50 --workers 1,2 --streams 2,4 --sizes 20 --crowd 4 --rows 500 --tls"
-    )
+    small = shlex.split("--sessions 1 --fleets 2 --rates 50 --streams 2,4 --sizes 20 --team")
     status, output, errors = await bench("run", *TINY, *small, "--proxy", other, "--output", tmp_path)
     assert status == 0, errors
     results = json.loads((tmp_path / "results.json").read_text())["scenarios"]
-    assert tuple(results) == SCENARIOS and all(results.values()) and "CPU ms/turn" in output
+    assert tuple(results) == USUAL and all(results.values()) and "CPU ms/turn" in output
     for name in "sessions", "capacity", "turn", "latency", "memory", "size":
         assert {"seamline", "<other>"} <= {row["subject"] for row in results[name]}
     finished = defaultdict(list)
@@ -119,7 +110,7 @@ async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_pat
         finished[row["subject"]] += [row["damage"]] * row["finished"]
     assert finished["direct"] == [HEALTHY] and finished["seamline"] == list(DAMAGES) != finished["<other>"]
     page = (tmp_path / "report.html").read_text()
-    assert page.count("<svg") >= 4 and "&lt;other&gt;" in page and "<other>" not in page
+    assert page.count("<svg") >= 2 and "&lt;other&gt;" in page and "<other>" not in page
     assert "+0%" in (await bench("compare", tmp_path, tmp_path / "results.json"))[1]
     _, output, _ = await bench("compare", RELEASED, tmp_path)
     assert all(
@@ -127,13 +118,14 @@ async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_pat
     )
 
 
-async def test_a_failure_keeps_the_scenarios_that_had_ended(tmp_path):
-    only = "--only", "scaling", "--workers", "1", "--only", "size", "--sizes", "20"
+async def test_a_failure_keeps_what_was_measured(tmp_path):
+    only = "--only", "size", "--sizes", "20", "--workers", "2"
     status, _, errors = await bench(
         "run", *TINY, *only, "--proxy", "gone=false {port} {upstream}", "--output", tmp_path
     )
     assert status == 2 and "gone never answered" in errors
-    assert list(json.loads((tmp_path / "results.json").read_text())["scenarios"]) == ["scaling"]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["scenarios"]["size"][-1]["subject"] == "seamline, 2 workers" and not results["whole"]
 
 
 async def test_nginx_verifies_the_upstreams_certificate():
@@ -145,16 +137,11 @@ async def test_nginx_verifies_the_upstreams_certificate():
                 pass
 
 
-async def test_a_target_is_loaded_after_a_warning(serve, simulator, tmp_path):
-    proxy = await serve(simulator)
-    status, _, errors = await bench("run", *TINY, "--target", proxy.url, "--output", tmp_path)
-    assert status == 0 and "bills" in errors
-    assert await proxy.metric("repairs_total") > 0 and not any(seen.refusal for seen in simulator.received)
-
-
-@pytest.mark.parametrize("arguments", [("run", "--only", "x"), ("run", "--proxy", "x"), ("compare", "README.md", "x")])
+@pytest.mark.parametrize(
+    "arguments", ["run --only x", "run --proxy x", "run --threshold p95<1", "run --only savings", "compare README.md x"]
+)
 async def test_a_mistake_is_one_clear_line(arguments):
-    status, _, errors = await bench(*arguments)
+    status, _, errors = await bench(*arguments.split())
     assert status == 2 and errors.startswith("bench: ") and len(errors.splitlines()) == 1
 
 
