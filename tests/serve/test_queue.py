@@ -74,9 +74,10 @@ async def test_429s_are_waited_out_on_one_reservation_and_are_no_heals(proxy, up
 
 async def test_a_rate_limit_that_comes_as_an_event_is_waited_out_before_the_answer_begins(proxy, upstream):
     event = frame("error", dump({"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down."}}))
-    upstream.will(*[sse([stream("Lost")[0], event])] * 2)
+    upstream.will(whole(message("OK", cache_read_input_tokens=5000)), sse([stream("Lost")[0], event]))
+    await post(proxy, "pair")
     got = await proxy.post(ask(human("Hi"), model="pair", stream=True), x_api_key="ann")
-    assert got.body == b"".join(stream("OK")) and providers(upstream) == ["home", "away", "home"]
+    assert got.body == b"".join(stream("OK")) and providers(upstream) == ["home"] * 3
 
 
 @pytest.mark.parametrize(
