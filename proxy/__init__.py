@@ -1,3 +1,3 @@
 """Seamline, a streaming proxy for Anthropic's Messages API. Every module is internal; see docs/architecture.md."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

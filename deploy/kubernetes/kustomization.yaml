@@ -9,7 +9,7 @@ resources:
   - servicemonitor.yaml
 # Point this at the image that you built from deploy/Dockerfile.
 images:
-  - {name: seamline, newName: registry.example.com/seamline, newTag: 0.2.0}
+  - {name: seamline, newName: registry.example.com/seamline, newTag: 0.3.0}
 configMapGenerator:
   - name: seamline
     files: [seamline.toml]

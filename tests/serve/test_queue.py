@@ -11,7 +11,7 @@ from tests.support.blocks import SONNET, ask, dump, human
 from tests.support.claude import ANSWER, answered
 from tests.support.events import message, stream
 from tests.support.proxies import eventually, raw_request
-from tests.support.upstream import refuses, sse, whole
+from tests.support.upstream import refuses, sse, streams, whole
 
 CONFIG = f"""
 default_provider = "home"
@@ -74,10 +74,12 @@ async def test_429s_are_waited_out_on_one_reservation_and_are_no_heals(proxy, up
 
 async def test_a_rate_limit_that_comes_as_an_event_is_waited_out_before_the_answer_begins(proxy, upstream):
     event = frame("error", dump({"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down."}}))
-    upstream.will(whole(message("OK", cache_read_input_tokens=5000)), sse([stream("Lost")[0], event]))
-    await post(proxy, "pair")
-    got = await proxy.post(ask(human("Hi"), model="pair", stream=True), x_api_key="ann")
-    assert got.body == b"".join(stream("OK")) and providers(upstream) == ["home"] * 3
+    legs = streams("One", stop="pause_turn", input_tokens=20), streams("Two", input_tokens=300)
+    upstream.will(whole(message("OK", cache_read_input_tokens=5000)), sse([stream("Lost")[0], event]), *legs)
+    await post(proxy, "pair", x_claude_code_session_id="s")
+    got = await proxy.post(ask(human("Hi"), model="pair", stream=True), x_api_key="ann", x_claude_code_session_id="s")
+    assert [block["text"] for block in got.message["content"]] == ["One", "Two"]
+    assert got.message["usage"]["input_tokens"] == 320 and providers(upstream) == ["home"] * 4
 
 
 @pytest.mark.parametrize(
