@@ -8,6 +8,7 @@ from proxy.messages.outline.draft import Draft
 from proxy.messages.outline.model import Envelope
 from proxy.messages.wire.headers import Caller
 
+USUAL_LIFETIME = 300.0
 REQUEST_CLASS = b"x-claude-code-request-class"
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor_", "mcp_toolset")
 

@@ -10,6 +10,7 @@ ADVISOR_OFFERED = "advisor-tool-offered"
 ADVISOR_DECISIONS = (ADVISOR_SHADOWED, ADVISOR_OFFERED, ADVISOR_UNSUPPORTED, ADVISOR_OUTSIDE_SCOPE, ADVISOR_FORWARDED)
 ADVISOR_TRIMMED = "advisor-history-trimmed"
 EDITS_IN_FLIGHT = {"withheld": "advisor-exchange-withheld", "closed": "advisor-exchange-closed"}
+MARKERS_ADDED = "markers-added"
 QUEUED = "queued"
 SEARCH_INJECTED = "tool-search-injected"
 SEARCH_EXPANDED = "tool-search-expanded"
@@ -27,6 +28,7 @@ _HEALED = {
     healing.DOCUMENT: "The destination could not read a PDF, so a short text stands in for it.",
     healing.INNER_MARKER: "The destination refused a cache marker inside a result, so it is put on the result.",
     healing.INJECTION: "The destination refused a request with tool search injected, so it goes without.",
+    healing.MARKERS: "The destination refused a request with cache markers added, so it goes without.",
     "beta-refused": "The cloud refused a beta, so it and its fields are left out.",
     "field-refused": "The destination refused a field, so it is left out.",
     "tool-search-refused": "The cloud refused tool search, so the tools are sent in full.",
@@ -84,6 +86,7 @@ WHY = {
     ADVISOR_TRIMMED: "On a routed request, replayed advice keeps only its documented variants and fields.",
     EDITS_IN_FLIGHT["withheld"]: "The answer had an Advisor block that could not be replayed, so it was left out.",
     EDITS_IN_FLIGHT["closed"]: "An Advisor call got no result that could be replayed, so an error result closed it.",
+    MARKERS_ADDED: "The request had no cache marker, and its start is likely to be sent again.",
     QUEUED: "The request waited for the provider's rate limit.",
     SEARCH_INJECTED: "Many tools and none deferred: the model loads them through tool search instead.",
     SEARCH_EXPANDED: "This destination has no tool search.",

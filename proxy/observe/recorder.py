@@ -11,6 +11,7 @@ from proxy.config.schema import Config
 from proxy.messages.wire.splice import encode
 from proxy.money.ledger.ledger import Ledger
 from proxy.money.ledger.rows import Row
+from proxy.money.ledger.savings_report import KEEP_WARM, MARKERS
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import extended
 from proxy.money.prices import Prices
@@ -99,6 +100,7 @@ class Recorder:
             stack.callback(start(self.ledger.run).cancel)
             stack.callback(self.flush)
             yield
+            await asyncio.sleep(0)  # a renewal that was just cancelled still leaves its row
 
     def _start_spans(self) -> "Spans | None":
         if not _wants_spans(self._environ) or _cannot_trace(self._environ):
@@ -147,7 +149,8 @@ class Recorder:
         """The upstream's error as the row keeps it, and the path of the request's capture."""
         envelope, body = record.upstream_error, None if record.status in _BUSY else record.refused_body
         record.upstream_error, record.refused_body = b"", None
-        capture = self._captures.add(record.id, body, record.key) if body and _was_invalid(record) else None
+        is_captured = _was_invalid(record) and not record.is_renewal  # whose body stays in memory only
+        capture = self._captures.add(record.id, body, record.key) if is_captured and body else None
         return upstream_error(envelope, body), capture or ""
 
     def _row(self, record: Record, entry: Entry, line: bytes) -> Row:
@@ -199,6 +202,9 @@ class Recorder:
             if miss := row.miss:
                 self.metrics.count("cache_misses", (miss.cause, miss.by))
                 self.metrics.count("cache_lost_usd", (miss.cause, miss.by), dollars(miss.lost))
+            if row.saved_by_renewals or row.saved_by_markers:
+                self.metrics.count("cache_saved_usd", (KEEP_WARM,), dollars(row.saved_by_renewals))
+                self.metrics.count("cache_saved_usd", (MARKERS,), dollars(row.saved_by_markers))
 
     def dropped(self, count: int) -> None:
         self.metrics.count("ledger_dropped", (), count)

@@ -19,12 +19,14 @@ from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
 from proxy.observe.recorder import Recorder
 from proxy.routing.state.memory import Memory
+from proxy.routing.state.table import Table
 from proxy.routing.table import RoutingTable
 from proxy.serve.admit.capacity import Capacity
 from proxy.serve.admit.limits import Limits
 from proxy.serve.admit.rates import Tally
 from proxy.serve.context import Context
 from proxy.serve.relay.queues import Queues
+from proxy.serve.renewal import Renewer
 
 TICK_SECONDS = 0.5
 _LONG_JOBS = 4  # at once; they share one core, so more would only slow the loop
@@ -49,12 +51,15 @@ class Runtime:
         self.pool = Pool(Dialer(environ))
         self.queues = Queues(self.metrics)
         self.memory = Memory()
+        self.sightings = Table("sightings")  # of requests without cache markers
+        self.renewer = Renewer(self)
         self.outlines = OutlineCache(0)
         self.in_flight, self.kept, self.streams = Capacity(), Capacity(), Capacity()
         self.open: set[OpenRequest] = set()
         self.clock: Callable[[], float] = time.time  # what requests are dated by
         self.catch_up: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)  # with another worker's config
         self.jobs: list[Callable[[], Awaitable[None]]] = [self.limits.run]  # which the worker keeps running
+        self.jobs += self.renewer.run, self.renewer.watch_account
         self.is_draining = False  # new requests are turned away
         self.is_leaving = False  # connections are not kept
         self._threads = ThreadPoolExecutor(_LONG_JOBS, "seamline-long")
@@ -70,12 +75,15 @@ class Runtime:
         self.prices = Prices(config)
         self.recorder.use(config, self.prices)
         self.limits.configure(config)
+        self.renewer.configure(config)
         self.metrics.use(config, built_in().models)
 
     def settle(self, context: Context) -> None:
         """Settle a request's reservation and queue its row, in one step."""
         if (ticket := context.ticket) is not None:
             ticket.settle(context.record.bill)
+        if (note := context.record.note) is not None:
+            self.renewer.end(context.record, note)
         self.recorder.finish(context.record, has_budget=ticket is not None and ticket.has_budget)
 
     async def off_loop(self, owner: int, job: Callable[[], _Result]) -> _Result:
@@ -98,5 +106,6 @@ class Runtime:
         self.metrics.count("log_dropped", (), stderr.take_dropped())
 
     def close(self) -> None:
+        self.renewer.close()
         self.pool.close()
         self._threads.shutdown(wait=False, cancel_futures=True)

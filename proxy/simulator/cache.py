@@ -50,19 +50,19 @@ def prefixes(transcript: Transcript, account: str) -> list[Prefix]:
 
 def _prompt(transcript: Transcript) -> Iterator[tuple[str, str, Json]]:
     """Each block, with its role and the settings that are part of the key from there on."""
-    request = transcript.request
+    request, model = transcript.request, Model(transcript.model)
     thinking, output = request.get("thinking") or {}, request.get("output_config") or {}
     speed = request.get("speed") or "standard"
     for block in transcript.preamble():
         yield (speed if block.get("type") == "text" else ""), "", block
     blocks = [(turn.role, block) for turn in transcript.turns for block in turn.blocks]
-    has_images = any(part.get("type") == "image" for _, block in blocks for part in (block, *_parts(block)))
+    has_images = any(block.get("type") == "image" for _, block in blocks)  # one in a tool's result changes nothing
     settings = (
         speed,
         request.get("tool_choice") or {"type": "auto"},
-        thinking.get("type") or "disabled",
+        thinking.get("type") or model.usual_thinking,
         thinking.get("budget_tokens"),
-        output.get("effort") or "high",
+        output.get("effort") or model.usual_effort,
         has_images,
     )
     key = json.dumps(settings, sort_keys=True)

@@ -13,6 +13,8 @@ def check_fields(request: Json, *, generates: bool) -> None:
     for name, kind in ("model", str), ("messages", list), *([("max_tokens", int)] if generates else []):
         need(name in request, f"{name}: Field required")
         need(isinstance(request[name], kind), f"{name}: Input should be a valid {kind.__name__}")
+    if generates and not request["max_tokens"]:
+        _check_no_output(request)
     messages = request["messages"]
     need(messages, "messages: at least one message is required")
     if request.get("fallback_credit_token") and isinstance(tail := messages[-1]["content"], list):
@@ -31,6 +33,19 @@ def check_fields(request: Json, *, generates: bool) -> None:
                 role == "assistant" and message is messages[-1],
                 f"{where}: all messages must have non-empty content except for the optional final assistant message",
             )
+
+
+def _check_no_output(request: Json) -> None:
+    """A request for no tokens only fills or renews the cache, so nothing in it may call for output."""
+    conflicts = {
+        "stream": request.get("stream"),
+        "thinking.type: enabled": (request.get("thinking") or {}).get("type") == "enabled",
+        "output_config.format": (request.get("output_config") or {}).get("format"),
+        "a forced tool_choice": (request.get("tool_choice") or {}).get("type") in ("tool", "any"),
+        "compaction": request.get("compaction"),
+    }
+    for name, is_set in conflicts.items():
+        need(not is_set, f"max_tokens: 0 cannot be used with {name}")
 
 
 def unknown_tag(path: str, tag: str) -> str:

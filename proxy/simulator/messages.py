@@ -50,11 +50,14 @@ def refusal_of(body: bytes, betas: tuple[str, ...], is_translated: bool) -> tupl
 
 def answer(transcript: Transcript, chain: Chain, cache: PromptCache, account: str) -> tuple[Json, Reply]:
     reply = write_reply(transcript, account)
+    if has_no_output := not transcript.request["max_tokens"]:
+        reply = Reply(stop_reason="max_tokens")
     for block in reply.content:
         if block["type"] == "thinking":
             block["signature"] = chain.sign(block["thinking"])
         chain.add("assistant", block)
-    usage: Json = cache.usage(transcript, account) | {"output_tokens": count_tokens(json.dumps(reply.content))}
+    output = 0 if has_no_output else count_tokens(json.dumps(reply.content))
+    usage: Json = cache.usage(transcript, account) | {"output_tokens": output}
     if reply.advisor_models:
         counts = {name: count for name, count in usage.items() if isinstance(count, int)}
         nothing = dict.fromkeys(counts, 0)

@@ -32,6 +32,8 @@ class Model:
         self.refuses_forced_tools = short in _LATEST
         self.takes_system_messages = short == "opus-4-8" or (version >= (5, 0) and short != "sonnet-5")
         self.has_tool_search = version >= (4, 0)
+        self.usual_thinking = "adaptive" if version >= (5, 0) else "disabled"
+        self.usual_effort = "medium" if family in ("opus", "haiku") and version >= (5, 5) else "high"
         usual_minimum = 512 if version >= (5, 0) and short != "sonnet-5" else 1024
         special = {"opus-4-7": 2048, "opus-4-6": 4096, "opus-4-5": 4096, "haiku-4-5": 4096}
         self.fewest_cached_tokens = special.get(short, usual_minimum)

@@ -2,7 +2,7 @@ import pytest
 
 from proxy.simulator.cache import PromptCache
 from proxy.simulator.transcript import Transcript
-from tests.support.blocks import human, marked, model, say, tool_result, tool_use
+from tests.support.blocks import human, marked, model, picture, png, say, tool_result, tool_use
 from tests.support.turns import step
 
 SYSTEM = [marked(say("Be careful. " * 400), "1h")]
@@ -57,3 +57,15 @@ def test_a_marker_looks_back_twenty_positions_and_a_run_is_one():
     calls, results = [tool_use(f"t{n}") for n in range(30)], [tool_result(f"t{n}") for n in range(30)]
     assert reads_it_all(number=9) and not reads_it_all(number=10)
     assert reads_it_all(messages=[human("Step 0"), model(*calls), human(*results[:-1], marked(results[-1]))])
+
+
+def test_a_stated_default_and_an_image_in_a_result_change_nothing():
+    def reads_it_all(model_name=None, **later):
+        cache, same = Cache(), {"model": model_name} if model_name else {}
+        return sum(cache.use(**same)) == cache.use(**same, **later)[0]
+
+    assert reads_it_all("claude-opus-5-5", output_config={"effort": "medium"}, thinking={"type": "adaptive"})
+    assert not reads_it_all("claude-opus-5-5", output_config={"effort": "high"})
+    start, image = [human("Step 0"), model(tool_use())], picture(png())
+    assert reads_it_all(messages=[*start, human(marked(tool_result(content=[image])))])
+    assert not reads_it_all(messages=[*start, human(tool_result(), marked(image))])

@@ -36,6 +36,10 @@ async def api(stack, simulator):
 @pytest.mark.parametrize(
     ("request_", "words"),
     [
+        (ask(GO, max_tokens=0, stream=True), "max_tokens: 0 cannot be used with stream"),
+        (ask(GO, max_tokens=0, thinking={"type": "enabled", "budget_tokens": 1024}), "with thinking.type"),
+        (ask(GO, max_tokens=0, output_config={"format": {"type": "json_schema"}}), "with output_config.format"),
+        (ask(GO, max_tokens=0, tool_choice={"type": "any"}), "with a forced tool_choice"),
         (ask(GO, model(asks()), GO, model(advises()), GO), "messages.3.content.0: unexpected `tool_use_id`"),
         (ask(GO, notice("n"), model(asks()), GO), "messages.1: `advisor` tool use with id `srvtoolu_1` was found"),
         (ask(GO, model(asks())), "but no `advisor` tool was provided"),
@@ -115,3 +119,8 @@ async def test_thinking_is_bound_to_its_prefix_and_advice_to_its_account(api):
     assert "could not be processed" in (await api.post(request(*history), x_api_key="another")).error
     history[1]["content"][0]["thinking"] += "!"
     assert (await api.post(request(*history))).error.endswith("Invalid `signature` in `thinking` block")
+
+
+async def test_a_request_for_no_tokens_gets_none(api):
+    answer = (await api.post(ask(GO, max_tokens=0, thinking={"type": "adaptive"}))).message
+    assert (answer["content"], answer["stop_reason"], answer["usage"]["output_tokens"]) == ([], "max_tokens", 0)

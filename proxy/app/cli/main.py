@@ -15,6 +15,7 @@ _MODULES = {
     "key": "keys",
     "keys": "keys",
     "usage": "usage",
+    "savings": "savings",
     "session": "session",
     "explain": "explain",
     "mend": "mend",

@@ -141,6 +141,7 @@ class Envelope(Struct):
     marker_ttls: tuple[str, ...] = ()  # of the cache markers outside the messages
     preamble_digest: bytes = b""  # of `system` and `tools`, filled in on first use
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
+    is_renewable: bool | None = None  # by its settings, filled in on first use
     precedent: Any = None  # what the policies decided for the last turn
     digest: Any = None  # as on a message
     memo: Any = None

@@ -30,6 +30,8 @@ IMAGE = "image-refused"
 DOCUMENT = "document-refused"
 INNER_MARKER = "inner-marker"
 INJECTION = "injection-refused"
+MARKERS = "markers-refused"
+OWN_EDITS = (INJECTION, MARKERS)  # what the proxy added by choice, and takes back on any refusal
 ALWAYS = ("*",)  # the lesson of a heal that names nothing in particular
 _PATH_INDEX = re.compile(r"(?<=\.)\d+")
 
@@ -158,16 +160,18 @@ HEALS = (
 )
 
 
-def diagnose(refusal: Refusal, heals: Sequence[Heal], *, injected: bool) -> Lessons:
+def diagnose(refusal: Refusal, heals: Sequence[Heal], *, injected: bool, marked: bool = False) -> Lessons:
     """The lessons that this refusal adds to, each whole. Every row that fits has its say."""
     learned: dict[str, frozenset[str]] = {}
     for heal in heals:
         known = learned.get(heal.cause) or refusal.known.get(heal.cause, frozenset())
         if (grown := known.union(heal.lesson(refusal))) != known:
             learned[heal.cause] = grown
-    may_be_injection = injected and refusal.status == 400 and "prompt is too long" not in refusal.message
-    if not learned and may_be_injection and not _is_clients_own_choice(refusal):
-        return {INJECTION: frozenset(ALWAYS)}
+    may_be_ours = (injected or marked) and refusal.status == 400 and "prompt is too long" not in refusal.message
+    if not learned and may_be_ours and not _is_clients_own_choice(refusal):
+        return {
+            cause: frozenset(ALWAYS) for cause, is_made in zip(OWN_EDITS, (injected, marked), strict=True) if is_made
+        }
     return learned
 
 

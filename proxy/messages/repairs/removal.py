@@ -26,7 +26,7 @@ class _MarkerMover:
 
     def move_back(self, removed: Block, blocks: list[Block], searched: int) -> None:
         """Move a marker back. `blocks` precede it in its message, and the first `searched` need no second look."""
-        if (number := _last_carrier(blocks, searched)) is not None:
+        if (number := last_carrier(blocks, searched)) is not None:
             if not blocks[number].ttl:
                 blocks[number] = edit_block(blocks[number], cache_control=marker_of(removed.raw))
         else:
@@ -36,7 +36,7 @@ class _MarkerMover:
     def _move_to_earlier_message(self, removed: Block) -> None:
         for index in range(len(self._earlier) - 1, self._searched - 1, -1):
             message = self._earlier[index]
-            if not message.is_transient and (number := _last_carrier(message.blocks)) is not None:
+            if not message.is_transient and (number := last_carrier(message.blocks)) is not None:
                 if not message.blocks[number].ttl:
                     opened = self._draft.open(message)
                     opened[number] = edit_block(opened[number], cache_control=marker_of(removed.raw))
@@ -138,7 +138,8 @@ def _next_turn(messages: Sequence[Message], index: int) -> Message | None:
     return next((messages[n] for n in range(index + 1, len(messages)) if not messages[n].is_setting), None)
 
 
-def _last_carrier(blocks: Sequence[Block], start: int = 0) -> int | None:
+def last_carrier(blocks: Sequence[Block], start: int = 0) -> int | None:
+    """The index of the last block that can carry a cache marker."""
     for number in range(len(blocks) - 1, start - 1, -1):
         block = blocks[number]
         is_blank_text = block.type == "text" and block.traits & m.BLANK

@@ -42,13 +42,13 @@ _MARKER = _Check("marker-missing", compare.missing_marker, "{}")
 _ATTRIBUTION = _Check("system-changed", compare.changed_attribution, "system.{}")
 
 
-def diagnose(before: Fingerprint, after: Fingerprint, idle: float = 0.0) -> Diagnosis:
-    """Name the first cause that applies. `idle` is the seconds from the start of one turn to that of the other."""
+def diagnose(before: Fingerprint, after: Fingerprint, idle: float = 0.0, since: str = "turn") -> Diagnosis:
+    """Name the first cause that applies. `idle` is the seconds since the earlier turn, or its last renewal, began."""
     sent = [Layout(turn, turn.sent) for turn in (before, after)]
     lifetime = _lifetime(before, sent[0])
     if idle <= lifetime:
         return _changed(before, after, sent) or UNEXPLAINED
-    expired = Diagnosis("expired", "idle", f"{_duration(idle)} since the last turn, TTL {_duration(lifetime)}")
+    expired = Diagnosis("expired", "idle", f"{_duration(idle)} since the last {since}, TTL {_duration(lifetime)}")
     # A change is certain to have caused a miss, so it comes before an expiry that is only a guess.
     return (before.is_lifetime_guessed and _changed(before, after, sent)) or expired
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_digest as digest
 
-from proxy.messages.caching import CacheRules, Sending
+from proxy.messages.caching import REQUEST_CLASS, USUAL_LIFETIME, CacheRules, Sending
 from proxy.messages.outline import model as m
 from proxy.messages.outline.draft import Draft
 from proxy.messages.outline.model import Message, Outline, Tool
@@ -20,8 +20,7 @@ from proxy.messages.wire.headers import Caller
 from proxy.money.cache import pieces
 
 FORMAT = 1
-_REQUEST_CLASS, _SIDE_CALLS = b"x-claude-code-request-class", (b"compaction", b"auxiliary")
-_USUAL_LIFETIME = 300.0
+_SIDE_CALLS = (b"compaction", b"auxiliary")
 _SMALLEST_CACHED_BODY = 2048  # no model caches under 512 tokens
 _LARGE_BODY, _MOST_BLOCKS = 1 << 20, 40_000  # a smaller body has no room for so many
 _LONGEST_NAME, _MOST_TOOL_NAMES, _MOST_BETAS = 100, 512, 32
@@ -92,7 +91,7 @@ class _Known(Struct, gc=False):
 
 def fingerprint(sent: Sending, key: str, caller: Caller) -> Fingerprint | None:
     """The digests of a request, or `None` for one that can neither miss nor be continued."""
-    if not _is_worth_keeping(sent.draft, sent.rules) or caller.named.get(_REQUEST_CLASS) in _SIDE_CALLS:
+    if not _is_worth_keeping(sent.draft, sent.rules) or caller.named.get(REQUEST_CLASS) in _SIDE_CALLS:
         return None
     if not (session := caller.session):
         session = sent.draft.envelope.user_id.encode()
@@ -116,7 +115,7 @@ def describe(sent: Sending, key: str = "", session: bytes = b"", agent: bytes = 
     return Fingerprint(
         _thread(key, session, agent, outline.messages),
         rules.provider,
-        rules.lifetime or _USUAL_LIFETIME,
+        rules.lifetime or USUAL_LIFETIME,
         rules.is_automatic,
         rules.keeps_attribution,
         bool(envelope.tools),
@@ -150,13 +149,13 @@ def _is_worth_keeping(draft: Draft, rules: CacheRules) -> bool:
         blocks = sum([len(message.blocks) or 1 for message in messages])
         if blocks + len(envelope.tools) + len(envelope.system) > _MOST_BLOCKS:
             return False
-    return not _asks_for_a_summary(outline, draft)
+    return not _asks_for_a_summary(outline)
 
 
-def _asks_for_a_summary(outline: Outline, draft: Draft) -> bool:
+def _asks_for_a_summary(outline: Outline) -> bool:
     """Whether this is Claude Code's compaction call, whose last prompt it leaves unmarked since no turn follows."""
     for message in reversed(outline.messages[-2:]):
-        if message.traits & m.MARKED or not draft.traits & m.MARKED:
+        if message.traits & m.MARKED or not message.traits_so_far & m.MARKED:
             break
         if message.role == "user":
             is_prompt = message.traits & m.CONTENT

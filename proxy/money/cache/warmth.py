@@ -16,7 +16,7 @@ class Note(Struct, gc=False):
     lifetime: float  # of its cache entry, in seconds
     keep_warm: str = "off"  # `on` or `observe`, if nothing in the request rules a renewal out
     markers: str = "off"  # `on` if they were added, and `observe` if they would have been, to a tool loop
-    is_shared: bool = False  # another process may be renewing its conversation, and must hear of it
+    may_end_renewals: bool = False  # another process may be renewing its conversation, and must hear of it
     has_hourly_part: bool = False  # the start of its prompt is cached for an hour
     delay: float = 0.0  # seconds from the client's request to the upstream's
     seconds: float = 0.0  # from the upstream's request to the end of the turn

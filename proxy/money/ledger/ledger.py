@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from proxy.config.schema import MB
-from proxy.money.ledger import recent_turns
+from proxy.money.ledger import recent_turns, savings
 from proxy.money.ledger.database import Database, LedgerError, RefusedError, UnavailableError
 from proxy.money.ledger.db_thread import DbThread, Job, T
 from proxy.money.ledger.rows import Row
@@ -201,6 +201,7 @@ class Ledger:
             db.execute("DELETE FROM writers WHERE at < ?", (now - 30 * DAY,))
             reached = delete_oldest(db, before, self.has_session_budget)
             recent_turns.prune(db, reached)
+            savings.prune(db, now)
         return reached == before
 
 
@@ -210,12 +211,14 @@ def _in_transaction(job: Job[T], db: Database) -> T:
 
 
 def _diagnose(db: Database, rows: list[Row], faults: list[Exception]) -> None:
-    """A bug in the diagnosis must not cost the rows."""
+    """A bug in the diagnosis or in the account of savings must not cost the rows."""
     for row in rows:
         row.waits = False
     if not _attempt(recent_turns.find_misses, db, rows, faults):
         for row in rows:
             row.waits = False
+    if noted := [row for row in rows if row.note is not None]:
+        _attempt(savings.book, db, noted, faults)
 
 
 def _attempt(

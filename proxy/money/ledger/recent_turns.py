@@ -15,7 +15,7 @@ from msgspec import Struct
 from proxy.config.schema import MB
 from proxy.money.bills import CacheUse
 from proxy.money.cache import predecessor
-from proxy.money.cache.diagnose import diagnose
+from proxy.money.cache.diagnose import UNEXPLAINED, diagnose
 from proxy.money.cache.fingerprint import Fingerprint
 from proxy.money.ledger.database import Database
 from proxy.money.ledger.rows import Miss, Row
@@ -37,6 +37,8 @@ _SLOTS = 8  # room for the side calls and retries between two turns
 _RECENT_THREADS = f"""SELECT thread FROM turns JOIN (SELECT at, id FROM requests
     WHERE session = ? AND session <> '' AND key = ? AND agent = ? AND at < ? ORDER BY at DESC LIMIT {_SLOTS})
     AS recent ON turns.at = recent.at AND turns.id = recent.id"""
+_LAST_RENEWAL = """SELECT MAX(at) FROM requests WHERE session = ? AND session <> '' AND key = ? AND agent = ?
+    AND at > ? AND at < ? AND requests = 0 AND entry IS NOT NULL AND outcome = 'ok'"""
 _ALL_SLOTS = frozenset(range(_SLOTS))
 _THREADS_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 values
 _LIFETIME = 7 * DAY
@@ -62,11 +64,12 @@ class _Kept(Struct, gc=False):
 
 
 class _Sessions:
-    """Finds a session's recent turns in other threads, for a turn whose first message no thread starts with."""
+    """Finds a session's recent turns in other threads, for a turn whose first message no thread starts with.
 
-    def __init__(
-        self, db: Database, batch: Sequence[tuple[Row, Fingerprint]], threads: defaultdict[int, list[_Kept]]
-    ) -> None:
+    It finds the session's renewals too.
+    """
+
+    def __init__(self, db: Database, batch: Sequence[Row], threads: defaultdict[int, list[_Kept]]) -> None:
         self._db, self._batch, self._threads = db, batch, threads
 
     def turns_of(self, row: Row) -> list[_Kept]:
@@ -75,11 +78,23 @@ class _Sessions:
         self._threads.update(_load(self._db, found.difference(self._threads)))
         return [old for thread in found for old in self._threads[thread]]
 
+    def last_renewal(self, row: Row, since: int) -> int:
+        """When the conversation's entry was last renewed, between that time and this turn; or 0."""
+        names = row.session, row.key, row.agent
+        ((stored,),) = self._db.query(_LAST_RENEWAL, (*names, since, row.at))
+        waiting = [one.at for one in self._renewals if (one.session, one.key, one.agent) == names]
+        return max([stored or 0, *(at for at in waiting if since < at < row.at)])
+
+    @cached_property
+    def _renewals(self) -> list[Row]:
+        return [row for row in self._batch if row.is_renewal and row.outcome == "ok"]
+
     @cached_property
     def _in_batch(self) -> dict[tuple[str, str, str], set[int]]:
         found = defaultdict(set)
-        for row, turn in self._batch:
-            found[row.session, row.key, row.agent].add(turn.thread)
+        for row in self._batch:
+            if row.fingerprint is not None:
+                found[row.session, row.key, row.agent].add(row.fingerprint.thread)
         return found
 
 
@@ -88,7 +103,7 @@ def find_misses(db: Database, rows: Sequence[Row]) -> None:
     if not (turns := [(row, row.fingerprint) for row in rows if row.fingerprint is not None]):
         return
     threads = _load(db, {turn.thread for _, turn in turns})
-    sessions = _Sessions(db, turns, threads)
+    sessions = _Sessions(db, rows, threads)
     reading: set[str] = set()
     recently = micros(time.time()) - _ANOTHER_WRITERS_DELAY
     for row, turn in turns:
@@ -153,8 +168,14 @@ def _find_miss(
     # A heal that only withholds an edit leaves no reason code in the plan.
     heals = [f"healed-{labels[0]}" for counter, labels, _ in row.events if counter == "heals" and labels[1] == "healed"]
     turn = msgspec.structs.replace(turn, reasons=(*heals, *turn.reasons))
-    cause, by, where = diagnose(before, turn, (row.at - earlier[chosen].at) / 1e6)
-    return Miss(cause, by, clean(where, _LONGEST_WHERE), tokens, price.lost(tokens, first))
+    since, outlived = earlier[chosen].at, 0
+    found = diagnose(before, turn, (row.at - since) / 1e6)
+    if found.cause == "expired":
+        if renewed_at := sessions.last_renewal(row, since):
+            found = diagnose(before, turn, (row.at - renewed_at) / 1e6, since="renewal")
+        elif row.note is not None and diagnose(before, turn) is UNEXPLAINED:  # an expiry hides any edit
+            outlived = since
+    return Miss(found.cause, found.by, clean(found.where, _LONGEST_WHERE), tokens, price.lost(tokens, first), outlived)
 
 
 def _candidates(row: Row, turn: Fingerprint, use: CacheUse, kept: Sequence[_Kept]) -> list[_Kept]:

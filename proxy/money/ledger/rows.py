@@ -15,6 +15,7 @@ class Miss(Struct, gc=False):
     where: str
     lost_tokens: int
     lost: int
+    outlived: int = 0  # when the turn before began, if its entry ran out and nothing else had changed
 
 
 class Row(Struct, gc=False):
@@ -44,3 +45,5 @@ class Row(Struct, gc=False):
     can_wait: bool = False
     waits: bool = False  # for the next batch, since another process may still be writing the turn before it
     miss: Miss | None = None
+    saved_by_renewals: int = 0  # both are gross
+    saved_by_markers: int = 0

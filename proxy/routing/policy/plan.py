@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from proxy.messages.caching import Sending
+from proxy.messages.caching import USUAL_LIFETIME, Sending
 from proxy.messages.errors import ApiError
 from proxy.messages.outline import advisor_shape
 from proxy.messages.outline import model as m
 from proxy.messages.outline.draft import Draft
 from proxy.messages.outline.model import Outline
-from proxy.messages.reasons import ADVISOR_TRIMMED, SEARCH_EXPANDED, SEARCH_INJECTED
+from proxy.messages.reasons import ADVISOR_TRIMMED, MARKERS_ADDED, SEARCH_EXPANDED, SEARCH_INJECTED
 from proxy.messages.repairs import healing
 from proxy.messages.repairs.healing import NO_LESSONS, Lessons
 from proxy.messages.repairs.rules import LONE_SURROGATE, RULES, RULES_BEFORE_TRANSLATION, WAKES_ANY, Observer, repair
@@ -18,7 +18,7 @@ from proxy.messages.repairs.server_pairs import pending_advisor_calls
 from proxy.messages.stream.message import Json
 from proxy.messages.stream.pairing import UNCHECKED, Watch
 from proxy.messages.wire.splice import encode
-from proxy.routing.policy import advisor, tool_search
+from proxy.routing.policy import advisor, markers, tool_search
 from proxy.routing.policy.advisor import Ruling
 from proxy.routing.policy.continuation import append_answer
 from proxy.routing.policy.precedent import DECIDING_TRAITS, Precedent, can_stand
@@ -42,6 +42,7 @@ class Ask(Struct):
     user_agent: bytes = b""
     user_profile: bytes = b""  # the `anthropic-user-profile-id` header
     precedent: Precedent | None = None  # of an earlier request with the very same tools
+    repeats: markers.Repeats | None = None  # only if it has no cache marker, and is to be given some
 
 
 class Plan(Struct):
@@ -54,6 +55,9 @@ class Plan(Struct):
     injected: bool = False
     faults: dict[str, Exception] = {}  # by stage
     precedent: Precedent | None = None  # for the next turn
+    is_marked: bool = False  # by us
+    order: Order | None = None  # what `request` was made from
+    renewal: Outbound | None = None  # the request that would keep its cache entry warm
 
 
 class _Job(Struct):
@@ -118,9 +122,19 @@ def _repairs(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     return plan.repairs if mode == "on" else ()
 
 
+def _markers(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
+    repeats, target = job.ask.repeats, job.target
+    if repeats is None or healing.MARKERS in job.lessons or not markers.takes_markers(target):
+        return ()
+    plan.is_marked = markers.add_markers(draft, repeats, target.provider.cache_rules.lifetime or USUAL_LIFETIME)
+    return (MARKERS_ADDED,) if plan.is_marked else ()
+
+
 # Each returns the reason codes for what it changed. Repairs come last, so that they see the final `tools`.
 _POLICIES: Stages = (("advisor", _advisor_policy), ("tool-search", _tool_search_policy))
 _MENDS: Stages = (("healing", _past_refusals), ("other", _adaptation), ("repair", _repairs))
+# Markers depend on the history and on what came before, so they are no part of a precedent.
+_MARKING: Stages = (("other", _markers),)
 
 
 def plan_attempt(
@@ -142,10 +156,13 @@ def plan_attempt(
         job.case = table, target, outline.envelope.model, outline.envelope.continues_thread, traits, caller
     precedent = ask.precedent
     plan = _follow(precedent, job) if precedent is not None and precedent.case == job.case else _decide(job, {})
+    if ask.repeats is not None and (fault := _run(_MARKING, job, plan)):
+        plan = _decide(job, plan.faults)
+        plan.faults |= fault
     if plan.ruling is None and ask.scope.limits_models:
         raise ApiError(500, "Seamline failed while checking the key's scope, so the request was not sent.")
     original = None if ask.lone_surrogates and table.server.repair == "on" else ask.body
-    order = Order(
+    order = plan.order = Order(
         plan.draft, original, job.model, ask.counts_tokens, ask.query, lessons, table.largest_event, ask.user_profile
     )
     plan.request = provider.encode(order)

@@ -35,4 +35,4 @@ FORMATS: dict[str, Callable[..., Provider]] = {
     "bedrock": Bedrock,
     "vertex": Vertex,
 }
-HEAL_CAUSES = (*dict.fromkeys(heal.cause for heal in (*bridge.HEALS, *OpenAI.heals)), healing.INJECTION)
+HEAL_CAUSES = (*dict.fromkeys(heal.cause for heal in (*bridge.HEALS, *OpenAI.heals)), *healing.OWN_EDITS)

@@ -7,6 +7,7 @@ from proxy.messages.caching import REQUEST_CLASS, is_side_call
 from proxy.messages.outline.cache import SMALLEST_BODY
 from proxy.messages.outline.read import read_request
 from proxy.messages.wire.headers import USER_PROFILE
+from proxy.routing.policy import markers
 from proxy.routing.policy.plan import Ask, Plan
 from proxy.routing.providers.base import COUNT_TOKENS
 from proxy.routing.table import Route
@@ -53,6 +54,9 @@ async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
         who.caller.named.get(USER_PROFILE, b""),
         envelope.precedent if envelope.tools else who.toolless_precedent,
     )
+    may_mark = (exchange.scope.key.add_markers or exchange.table.config.cache.add_markers) == "on"
+    if may_mark and markers.is_unmarked(outline) and not ask.counts_tokens:
+        ask.repeats = markers.note_sighting(exchange.runtime.sightings, who.owner, outline)
     return ask, route
 
 

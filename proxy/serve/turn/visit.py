@@ -15,6 +15,7 @@ from proxy.messages.wire.headers import JSON
 from proxy.money.cache.fingerprint import fingerprint
 from proxy.routing.policy.advisor import Ruling
 from proxy.routing.policy.plan import Plan, plan_attempt, sending
+from proxy.routing.policy.renewal import renewal_of
 from proxy.routing.providers.base import Outbound
 from proxy.routing.state.recall import Recall
 from proxy.routing.table import Target
@@ -24,6 +25,7 @@ from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.results import COMPLETED, Broken, Refused, Result
 from proxy.serve.relay.send import send
+from proxy.serve.turn.noting import note_plan
 from proxy.serve.turn.reading import remember
 from proxy.serve.turn.retention import Need, Retention
 
@@ -106,6 +108,7 @@ class Visit:
             streams=ask.outline.envelope.stream,
         )
         demand = demand_of(ask.outline)
+        demand.is_marked |= plan.is_marked
         del ask, plan  # this frame lasts as long as the stream
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
@@ -126,12 +129,13 @@ class Visit:
         refusal = healing.Refusal(refused.status, error.message, error.code or "", plan.draft, self._lessons)
         # Undoing the proxy's own injection is no repair, so it happens even when repairs are off.
         heals = self.target.provider.heals if self._exchange.table.server.repair == "on" else ()
-        learned = await self.work(partial(healing.diagnose, refusal, heals, injected=plan.injected and not is_repeat))
+        injected, marked = plan.injected and not is_repeat, plan.is_marked and not is_repeat
+        learned = await self.work(partial(healing.diagnose, refusal, heals, injected=injected, marked=marked))
         if not learned:
             return False
         self._lesson_key = self._recall.lesson_key(self.target, plan.draft.outline)
         if len(self._refusals) > _MOST_HEALS:
-            if not is_repeat and healing.INJECTION not in {*learned, *self._heals}:
+            if not is_repeat and {*learned, *self._heals}.isdisjoint(healing.OWN_EDITS):
                 # Each heal got further, so the client's own retry can start from here.
                 self._recall.remember(self._lesson_key, {**self._lessons, **learned})
             return False
@@ -170,6 +174,8 @@ class Visit:
         self._record_decisions(self._decided)
         if self._is_accepted:
             record.fingerprint = self._fingerprint
+            if record.agent and record.note is not None and joiner.stop_reason != "tool_use":
+                record.note.keep_warm = "off"  # a subagent that has finished does not come back
             for outcome in joiner.blocks.outcomes:
                 record.count("advisor_exchanges", outcome)
                 record.reasons += [EDITS_IN_FLIGHT[outcome]] if outcome in EDITS_IN_FLIGHT else []
@@ -193,6 +199,8 @@ class Visit:
         self.joiner.begin_leg(self.target.provider.name, plan.watch, may_pause=self._wants_pause and has_room)
         if is_first and client.reply is not None:
             remember(exchange, plan, is_kept=self._retention.need is not Need.NOTHING)
+            if exchange.runtime.renewer.is_on and not (exchange.record.is_side_call or self._recall.counts_tokens):
+                exchange.runtime.renewer.begin(exchange, self.target, plan.renewal, len(plan.draft.outline.body))
         return plan.request
 
     def _make_plan(self, so_far: Json | None) -> Plan:
@@ -203,9 +211,18 @@ class Visit:
             if self._client.reply is not None and not ask.counts_tokens:
                 try:
                     self._fingerprint = fingerprint(sending(ask, plan, self.target), ask.scope.name, exchange.caller)
-                except Exception as error:  # a diagnosis is not worth a request
+                    if (self._fingerprint or exchange.caller.session) and not exchange.record.is_side_call:
+                        self._note(plan)
+                except Exception as error:  # neither a diagnosis nor a saving is worth a request
                     plan.faults["other"] = error
         return plan
+
+    def _note(self, plan: Plan) -> None:
+        exchange, may_continue = self._exchange, self._fingerprint is not None
+        note = note_plan(exchange, plan, self.target, is_own=self._is_own, may_continue=may_continue)
+        exchange.record.note = note
+        if note is not None and note.keep_warm == "on" and plan.order is not None:
+            plan.renewal = renewal_of(plan.order, self.target.provider)
 
     async def work(self, job: Callable[[], _Value]) -> _Value:
         """For a job whose cost follows the size of the request."""

@@ -37,6 +37,9 @@ async def test_the_team_shows_every_kind_of_event_and_leaves_nothing_behind(tmp_
     for limit in ("budget", "session-budget", "requests"):
         assert await proxy.metric("limited_total", limit=limit), limit
     assert await proxy.metric("faults_total") == 0
+    levers = (await proxy.get("/api/savings?by=lever", authorization=f"Bearer {token}")).json["rows"]
+    assert [(row["lever"], row["savedUsd"] > 0) for row in levers] == [("keep-warm", True), ("markers", True)]
+    assert levers[0]["couldSaveUsd"] > 0 and await proxy.metric("renewals_total", outcome="read")
 
     async with browser_page() as page:
         await page.goto(link)

@@ -10,6 +10,7 @@ import aiohttp
 
 from proxy.app.cli.team.provider import Clock, Provider
 from proxy.messages.outline.advisor_shape import BETA
+from proxy.serve.renewal import Renewer
 
 Json = dict[str, Any]
 MARKER = {"cache_control": {"type": "ephemeral"}}
@@ -22,6 +23,7 @@ class World:
     provider: Provider  # the default one, and the first target of every combo that can reach it
     secret: str  # each client key is this secret followed by the key's name
     dice: random.Random
+    renewer: Renewer
 
 
 def text(words: str) -> Json:

@@ -60,7 +60,7 @@ async def _show(port: int) -> None:
             file=sys.stderr,
         )
         async with aiohttp.ClientSession(url) as client:
-            await schedule.play(World(client, clock, primary, secret, random.Random(1)))
+            await schedule.play(World(client, clock, primary, secret, random.Random(1), runtime.renewer))
         clock.is_live = True
         print(console_link(url, token), flush=True)
         print("Open that, and try Sessions: Ana's agent died at about three. Ctrl-C stops it.", file=sys.stderr)

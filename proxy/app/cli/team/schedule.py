@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
-from proxy.app.cli.team import damage, mishaps
+from proxy.app.cli.team import damage, mishaps, thrift
 from proxy.app.cli.team.agent import Agent, World
 from proxy.app.cli.team.mishaps import HAIKU, OPUS, SONNET, Mishap
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _HABITS = {"ana": OPUS, "ben": "coding", "chen": OPUS, "dara": OPUS, "eli": SONNET, "ci": HAIKU}
-_USUAL_MISHAPS = [*[mishaps.IDLES] * 4, *mishaps.MISSES, damage.STALE_SEARCH, damage.INTERRUPTED]
+_USUAL_MISHAPS = [*mishaps.MISSES, damage.STALE_SEARCH, damage.INTERRUPTED]
 _MOST_TRIES = 20
 
 
@@ -16,6 +16,7 @@ async def play(world: World) -> None:
     now = world.clock.now
     await _ordinary_days(world, now - _DAY)
     await _every_mishap(world, now)
+    await _savings(world, now)
     await _death_at_three(world, now)
     await _limits(world, now)
     world.clock.now = now - 20 * _MINUTE
@@ -39,7 +40,9 @@ async def _ordinary_days(world: World, until: float) -> None:
         for key in dice.sample(list(_HABITS), dice.randint(3, 4) if day.weekday() < 5 else 1):
             world.clock.now = day.timestamp() + dice.uniform(7, 18) * _HOUR
             befall = [dice.choice(_USUAL_MISHAPS)] if dice.random() < 0.15 else []
-            await _session(world, key, _HABITS[key], *befall, turns=dice.randint(2, 5))
+            agent = await _session(world, key, _HABITS[key], *befall, turns=dice.randint(2, 5))
+            if key != "ci" and dice.random() < 0.7:  # people come back from a break, and jobs do not
+                await mishaps.IDLES(agent)
         day += timedelta(days=1)
 
 
@@ -55,6 +58,13 @@ async def _every_mishap(world: World, now: float) -> None:
     for number, (key, model, befall) in enumerate(sessions):
         world.clock.now = now - (len(sessions) - number) * _DAY + 2 * _HOUR
         await _session(world, key, model, *befall)
+
+
+async def _savings(world: World, now: float) -> None:
+    for days_ago in 9, 3, 0:
+        world.clock.now = now - days_ago * _DAY - 2 * _HOUR
+        await thrift.sends_no_markers(world)
+        await thrift.takes_breaks(world)
 
 
 async def _death_at_three(world: World, now: float) -> None:

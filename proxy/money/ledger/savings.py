@@ -1,0 +1,202 @@
+"""Books what each turn saved, or could have, by comparing it with its conversation's last one.
+
+Only a conversation with something at stake has a row, so a batch of small requests writes nothing here.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_digest
+
+from proxy.money.bills import CacheUse
+from proxy.money.cache import warmth
+from proxy.money.cache.fingerprint import Fingerprint
+from proxy.money.cache.warmth import Note
+from proxy.money.ledger.database import Database
+from proxy.money.ledger.rows import Row
+from proxy.money.ledger.savings_report import KEEP_WARM, MARKERS
+from proxy.money.units import DAY, micros
+
+_FEWEST_MARKED_TOKENS = 4096  # every model caches so many
+_LONGEST_TURN = micros(3600)  # a turn that began in time may reach the ledger so much later
+_NAMES_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 values
+_ADD = """ON CONFLICT (day, lever, key, team)
+    DO UPDATE SET saved = savings.saved + excluded.saved, could = savings.could + excluded.could"""
+_REPLACE = "ON CONFLICT (name) DO UPDATE SET " + ", ".join(
+    f"{name} = excluded.{name}" for name in ("team", "at", "due_at", "owed", "entry")
+)
+
+
+class _Entry(Struct, array_like=True, gc=False):
+    """What a conversation's last answered turn left in the cache. It is stored, so new fields go at the end."""
+
+    at: int = 0  # the turn's row
+    start: int = 0  # when it went upstream
+    lifetime: int = 0
+    interval: int = 0
+    target: str = ""
+    tokens: int = 0  # in the five-minute cache
+    hourly: int = 0  # before those
+    renewed_at: int = 0
+    would_renew: int = 0  # how many times, if it is only observed
+    renewal_cost: int = 0
+    unmarked_tokens: int = 0  # of a prompt that markers would have cached
+    unmarked_size: int = 0  # of its packed messages
+    unmarked_digest: bytes = b""
+
+
+class _Conversation(Struct, gc=False):
+    key: str
+    team: str
+    at: int  # when its last turn began, answered or not
+    entry: _Entry
+
+
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Entry).decode
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.sums: defaultdict[tuple[int, str, str, str], list[int]] = defaultdict(lambda: [0, 0])
+
+    def add(self, row: Row, lever: str, *, saved: int = 0, could: int = 0, at: int = 0) -> None:
+        if saved or could:
+            sums = self.sums[(at or row.at) // DAY, lever, row.key, row.team]
+            sums[0] += saved
+            sums[1] += could
+
+
+def conversation_name(key: str, session: str, agent: str) -> str:
+    return f"{key}\n{session}\n{agent}"
+
+
+def book(db: Database, rows: Sequence[Row]) -> None:
+    """Call this once the rows' misses are known."""
+    noted = [(conversation_name(row.key, row.session, row.agent), row) for row in sorted(rows, key=attrgetter("at"))]
+    found = _select(db, "key, team, at, entry", {name for name, _ in noted})
+    known = {name: _Conversation(key, team, at, _decode(entry)) for name, key, team, at, entry in found}
+    account, changed, waiting = _Account(), {}, set()
+    for name, row in noted:
+        if row.waits or name in waiting:  # a conversation's turns are booked in their order
+            row.waits = row.waits or row.can_wait
+            waiting.add(name)
+        if row.note is not None and not row.waits:
+            step = _book_renewal if row.is_renewal else _book_turn
+            if conversation := step(account, row, row.note, known.get(name)):
+                known[name] = changed[name] = conversation
+    db.insert("conversations", [_stored(*pair) for pair in changed.items()], _REPLACE)
+    db.insert("savings", [(*names, *sums) for names, sums in account.sums.items()], _ADD)
+
+
+def last_turns(db: Database, names: Collection[str]) -> dict[str, int]:
+    """When each of these conversations last began a turn."""
+    return dict(_select(db, "at", names))
+
+
+def prune(db: Database, now: int) -> None:
+    """Forget the conversations that never came back. What they owed stays in the account."""
+    before = (now - _LONGEST_TURN,)
+    owed = f"""SELECT due_at / {DAY}, '{KEEP_WARM}', key, team, 0, -SUM(owed) FROM conversations
+        WHERE owed <> 0 AND due_at < ? GROUP BY 1, key, team"""
+    db.insert("savings", db.query(owed, before), _ADD)
+    db.execute("DELETE FROM conversations WHERE due_at < ?", before)
+
+
+def _select(db: Database, columns: str, names: Collection[str]) -> Iterator[tuple[Any, ...]]:
+    listed = list(names)
+    for start in range(0, len(listed), _NAMES_IN_A_QUERY):
+        some = listed[start : start + _NAMES_IN_A_QUERY]
+        some += [""] * ((1 << (len(some) - 1).bit_length()) - len(some))  # so that few statements need preparing
+        yield from db.query(
+            f"SELECT name, {columns} FROM conversations WHERE name IN ({','.join('?' * len(some))})", some
+        )
+
+
+def _stored(name: str, one: _Conversation) -> tuple[str, str, str, int, int, int, bytes]:
+    entry = one.entry
+    due_at = max(_reach(entry), entry.renewed_at + entry.lifetime, one.at)
+    return name, one.key, one.team, one.at, due_at, entry.would_renew * entry.renewal_cost, _encode(entry)
+
+
+def _reach(entry: _Entry) -> int:
+    """When the last observed renewal would run out."""
+    return entry.start + entry.would_renew * entry.interval + entry.lifetime
+
+
+def _book_renewal(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:
+    account.add(row, KEEP_WARM, saved=-row.bill.cost)
+    if last is None or last.entry.at != note.renews or row.outcome != "ok":
+        return None
+    last.entry.renewed_at = row.at
+    return last
+
+
+def _book_turn(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:
+    """Returns the conversation if its row must change."""
+    use, start = row.bill.cache, row.at + micros(note.delay)
+    is_latest = last is None or last.at <= row.at
+    before = last.entry if last and is_latest else _Entry()
+    if before.would_renew:
+        owed_since = _reach(before)
+        before.would_renew = min(before.would_renew, max(row.at - before.start, 0) // before.interval)
+        account.add(row, KEEP_WARM, could=-before.would_renew * before.renewal_cost, at=min(row.at, owed_since))
+        before.renewal_cost = 0  # a turn that gets no answer ends the renewals, and leaves the entry to its retry
+    entry = before
+    if use is not None and not use.price.is_unknown:
+        entry = _Entry(row.at, start, micros(note.lifetime), target=f"{use.first.provider}/{use.first.model}")
+        kept = _credit_warmth(account, row, use, before, entry) if start > before.start + before.lifetime else 0
+        if note.markers == "on":
+            _credit_markers(account, row, use, kept)
+        elif note.markers == "observe" and row.fingerprint is not None:
+            _estimate_markers(account, row, use, row.fingerprint, before, entry)
+        if renewals := warmth.most_renewals(note, use):
+            entry.tokens = warmth.tokens_at_stake(note, use)
+            entry.hourly = use.first.cache_read + use.first.cache_write - entry.tokens
+            if note.keep_warm == "observe":
+                entry.would_renew, entry.renewal_cost = renewals, warmth.renewal_cost(use)
+                entry.interval = max(micros(warmth.interval(note.lifetime)), 1)
+    is_needed = last or entry.tokens or entry.unmarked_tokens or note.may_end_renewals
+    return _Conversation(row.key, row.team, row.at, entry) if is_latest and is_needed else None
+
+
+def _credit_warmth(account: _Account, row: Row, use: CacheUse, before: _Entry, entry: _Entry) -> int:
+    """For a turn that came after its entry would have run out. Returns the tokens that it read thanks to a renewal."""
+    price, miss = use.price, row.miss
+    if before.target != entry.target:
+        return 0
+    if entry.start <= before.renewed_at + before.lifetime:
+        kept = min(max(use.first.cache_read - before.hourly, 0), before.tokens)
+        row.saved_by_renewals = kept * (price.cache_write - price.cache_read) // 1000
+        account.add(row, KEEP_WARM, saved=row.saved_by_renewals)
+        return kept
+    if miss is not None and miss.outlived == before.at and entry.start <= _reach(before):
+        account.add(row, KEEP_WARM, could=miss.lost)
+    return 0
+
+
+def _credit_markers(account: _Account, row: Row, use: CacheUse, kept: int) -> None:
+    """What a renewal kept is credited to that, and counts here as written."""
+    passes, price = [one for one in row.bill.passes if one.role == "executor" and one.is_billed], use.price
+    if passes:
+        read, written = sum(one.cache_read for one in passes) - kept, sum(one.cache_write for one in passes) + kept
+        row.saved_by_markers = max(read * (price.input - price.cache_read) // 1000, 0)
+        account.add(row, MARKERS, saved=row.saved_by_markers - written * (price.cache_write - price.input) // 1000)
+
+
+def _estimate_markers(
+    account: _Account, row: Row, use: CacheUse, turn: Fingerprint, before: _Entry, entry: _Entry
+) -> None:
+    first, price = use.first, use.price
+    if first.input < _FEWEST_MARKED_TOKENS or first.cache_read or first.cache_write:  # a gateway may add its own
+        return
+    head, messages = _encode((entry.target, turn.sent.head)), turn.sent.messages
+    entry.unmarked_tokens, entry.unmarked_size = first.input, len(messages)
+    entry.unmarked_digest = xxh3_64_digest(head + messages)
+    extends = before.unmarked_digest == xxh3_64_digest(head + messages[: before.unmarked_size])
+    read = min(before.unmarked_tokens, first.input) if extends and entry.start <= before.start + before.lifetime else 0
+    net = read * (price.input - price.cache_read) - (first.input - read) * (price.cache_write - price.input)
+    account.add(row, MARKERS, could=net // 1000)

@@ -1,0 +1,281 @@
+"""Keeps idle conversations' cache entries warm, by sending each one's last request again before its entry runs out."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from proxy.config.people import Member
+from proxy.config.schema import MB, Config
+from proxy.messages.errors import ApiError
+from proxy.messages.estimate import Demand
+from proxy.messages.stream.joiner import Joiner
+from proxy.messages.stream.pairing import UNCHECKED
+from proxy.messages.wire.headers import Caller
+from proxy.money.cache import warmth
+from proxy.money.cache.warmth import Note
+from proxy.money.ledger import savings
+from proxy.money.ledger.database import Database, LedgerError
+from proxy.money.ledger.reservations import TEAM_MARK, BudgetScope, Spending
+from proxy.money.ledger.savings_report import losing_keys
+from proxy.money.units import dollars, micros, nanos, new_id, period_at
+from proxy.observe.record import Record
+from proxy.routing.providers.base import MESSAGES, Outbound
+from proxy.routing.table import Scope, Target
+from proxy.serve.admit.capacity import Capacity, Lease
+from proxy.serve.context import Context
+from proxy.serve.relay.client import ClientStream
+from proxy.serve.relay.leg import Leg
+from proxy.serve.relay.send import conclude, send
+
+if TYPE_CHECKING:
+    from proxy.serve.runtime import Runtime
+
+_LOOK_SECONDS = 0.25  # between looks for turns that have ended, which is less than any renewal has to spare
+_ACCOUNT_SECONDS = 2.0
+_LEDGER_WAIT_SECONDS = 5.0
+_LONGEST_RENEWAL_SECONDS = 120.0
+_TRAVEL_SECONDS = 0.1  # a renewal with less time left might arrive too late, and pay a whole write
+_FIRST_LEGS = ("request", "heal")
+_MOST_WRITTEN = 0.05
+_HELD_BYTES = 4096  # what a held request takes besides its body and headers
+
+
+class _Held(Struct, gc=False):
+    """A conversation's last turn. Its times are the wall clock's, which goes on while a laptop sleeps."""
+
+    name: str
+    turn: Record  # only what names it
+    caller: Caller
+    target: Target
+    request: Outbound
+    room: Lease
+    lifetime: float
+    due_at: float = math.inf  # unless it is waiting for its next renewal
+    runs_out_at: float = 0.0
+    left: int = 0  # renewals
+    cost: int = 0  # of each
+    tokens: int = 0  # uncached ones that cost as much, which is what it reserves and what one that is cut off pays
+    is_sending: bool = False
+
+
+class Renewer:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.held: dict[str, _Held] = {}
+        self.room = Capacity()
+        self.losing: frozenset[str] = frozenset()  # the keys whose new turns are only observed
+        self.is_on = False  # for any key
+        self._is_wanted = asyncio.Event()
+        self._sending: set[asyncio.Task[None]] = set()
+        self._promised: Counter[BudgetScope] = Counter()  # to renewals that are not yet in the ledger
+
+    def configure(self, config: Config) -> None:
+        self.room.limit = config.cache.warm_mb * MB * 4 // 5  # the capacity keeps a quarter more for newcomers
+        callers = (*config.keys.values(), *config.issuers.values())
+        self.is_on = "on" in (config.cache.keep_warm, *(caller.keep_warm for caller in callers))
+        if self.is_on:
+            self._is_wanted.set()
+        else:
+            self._is_wanted.clear()
+        for held in [held for held in self.held.values() if self._rights_of(held) is None]:
+            self._drop(held)
+
+    def begin(self, context: Context, target: Target, request: Outbound | None, size: int) -> None:
+        """A turn is about to go upstream, which ends its conversation's pause. `request` would renew it."""
+        record, note = context.record, context.record.note
+        name = _name_of(record)
+        if (earlier := self.held.get(name)) is not None:
+            if earlier.turn.time > record.time:
+                return
+            self._drop(earlier)
+        if request is None or note is None:
+            return
+        size += sum(len(piece) for piece in request.body if isinstance(piece, bytes))
+        room = Lease(self.room, record.owner)
+        if room.resize(size + _HELD_BYTES + 3 * sum(map(len, context.caller.named.values()))):
+            turn = Record(record.id, MESSAGES, 0, record.time, "POST", record.owner, record.session, record.agent)
+            turn.key, turn.team, turn.model, turn.lane = record.key, record.team, record.model, record.lane
+            self.held[name] = _Held(name, turn, context.caller, target, request, room, note.lifetime)
+
+    def end(self, record: Record, note: Note) -> None:
+        """The turn is over, and its usage tells whether its entry is worth renewing."""
+        for attempt in record.attempts:
+            if attempt.purpose in _FIRST_LEGS:
+                note.delay = attempt.at_ms / 1000
+        note.seconds = time.monotonic() - record.started - note.delay
+        held = self.held.get(_name_of(record)) if self.held else None
+        if held is None or held.turn.id != record.id:
+            return
+        if (use := record.bill.cache) is not None and (renewals := warmth.most_renewals(note, use)):
+            held.left, held.cost = renewals, warmth.renewal_cost(use)
+            held.tokens = held.cost * 1000 // use.price.input if use.price.input else 0
+            self._wait(held, record.time + note.delay)
+        else:
+            self._drop(held)
+
+    async def run(self) -> None:
+        while await self._is_wanted.wait():
+            await self.renew_due()
+            soonest = min((held.due_at for held in self.held.values()), default=math.inf)
+            await asyncio.sleep(min(max(soonest - self._runtime.clock(), 0.01), _LOOK_SECONDS))
+
+    async def watch_account(self) -> None:
+        while await self._is_wanted.wait():
+            with contextlib.suppress(LedgerError):
+                self.losing = await self._runtime.recorder.ledger.peek(losing_keys)
+            await asyncio.sleep(_ACCOUNT_SECONDS)
+
+    async def renew_due(self) -> None:
+        """Start the renewals that are due, if the ledger agrees."""
+        runtime, now = self._runtime, self._runtime.clock()
+        if not (due := [held for held in self.held.values() if held.due_at <= now]):
+            return
+        for held in due:
+            held.due_at = math.inf
+        try:
+            await runtime.catch_up()
+            budgets = {held.name: self._budgets_of(held) for held in due}
+            promised = self._promised.copy()
+            # This takes the write lock, since a ledger that can only be read could not record the cost.
+            async with asyncio.timeout(_LEDGER_WAIT_SECONDS):
+                last, spent = await runtime.recorder.ledger.write(partial(_ask_ledger, budgets, now))
+            spent.update(promised)
+            for held in due:
+                limits = budgets[held.name]
+                is_last = self.held.get(held.name) is held and last.get(held.name, 0) <= micros(held.turn.time)
+                if is_last and all(spent[scope] + held.cost <= most for scope, most in limits.items()):
+                    promise = Counter(dict.fromkeys(limits, held.cost))
+                    spent.update(promise)
+                    self._start(held, promise)
+        except (LedgerError, TimeoutError):
+            pass
+        finally:
+            for held in due:
+                if not held.is_sending:
+                    self._drop(held)
+
+    def close(self) -> None:
+        for task in self._sending:
+            task.cancel()
+
+    def _start(self, held: _Held, promise: Counter[BudgetScope]) -> None:
+        def finish(task: asyncio.Task[None]) -> None:
+            self._sending.discard(task)
+            self._promised -= promise
+            held.is_sending = False
+            if held.due_at == math.inf or self.held.get(held.name) is not held:
+                self._drop(held)
+            if not task.cancelled() and (error := task.exception()):
+                self._runtime.recorder.fault("other", error)
+
+        held.is_sending = True
+        self._promised.update(promise)
+        self._sending.add(task := asyncio.create_task(self._renew(held)))
+        task.add_done_callback(finish)
+
+    async def _renew(self, held: _Held) -> None:
+        runtime, now = self._runtime, self._runtime.clock()
+        if (rights := self._rights_of(held)) is None or now > held.runs_out_at - _TRAVEL_SECONDS:
+            return
+        (scope, target), turn = rights, held.turn
+        record = Record(new_id(now), MESSAGES, time.monotonic(), now, "POST", turn.owner, turn.session, turn.agent)
+        record.key, record.team, record.model, record.lane = turn.key, scope.key.team or "", turn.model, turn.lane
+        record.provider, record.max_tokens, record.is_renewal = target.provider.name, 0, True
+        record.key_label, record.note = scope.label, Note(held.lifetime, renews=micros(turn.time))
+        context = Context(runtime, held.caller, scope, record)
+        context.ticket = runtime.limits.admit(scope)  # it never enters, so it uses none of the key's rates
+        try:
+            async with asyncio.timeout(min(runtime.table.server.upstream_timeout_seconds, _LONGEST_RENEWAL_SECONDS)):
+                await _send(context, target, held)
+        except TimeoutError:
+            record.outcome = "timeout"
+        except ApiError as error:
+            record.outcome, record.error = "rejected", error.message
+        finally:
+            outcome = _outcome(record)
+            if record.attempts:
+                record.status = record.attempts[-1].status
+                runtime.settle(context)
+                runtime.metrics.count("renewals", (outcome,))
+                runtime.metrics.count("renewal_cost_usd", (), dollars(record.bill.cost))
+            elif context.ticket is not None:  # a budget refused it
+                context.ticket.settle(record.bill)
+        held.left -= 1
+        if outcome == "read" and held.left:
+            self._wait(held, now)
+
+    def _wait(self, held: _Held, since: float) -> None:
+        held.due_at, held.runs_out_at = since + warmth.interval(held.lifetime), since + held.lifetime
+
+    def _drop(self, held: _Held) -> None:
+        if self.held.get(held.name) is held:
+            del self.held[held.name]
+        if not held.is_sending:
+            held.room.resize(0)
+
+    def _rights_of(self, held: _Held) -> tuple[Scope, Target] | None:
+        """Its key and its target under the config in force, if it may still be renewed."""
+        table, old = self._runtime.table, held.target.provider
+        scope, provider = table.scope_named(held.turn.key, held.turn.team), table.providers.get(old.name)
+        # Other settings may mean another account, whose cache does not hold the entry.
+        if scope is None or provider is None or provider.settings != old.settings or self._runtime.is_leaving:
+            return None
+        target = replace(held.target, provider=provider)
+        is_own = provider.is_default and scope.key.own_credential and provider.takes_own_credentials
+        is_on = (scope.key.keep_warm or table.config.cache.keep_warm) == "on"
+        return (scope, target) if is_on and scope.allows(target) and not is_own else None
+
+    def _budgets_of(self, held: _Held) -> dict[BudgetScope, int]:
+        if (scope := self._runtime.table.scope_named(held.turn.key, held.turn.team)) is None:
+            return {}
+        key, now = scope.key, self._runtime.clock()
+        limits = {
+            BudgetScope(scope.name, period_at(now, key.budget_period).first_day): key.budget_usd,
+            BudgetScope(scope.name, 0, held.turn.session): key.session_budget_usd,
+        }
+        if isinstance(key, Member):
+            team = key.team_budget
+            limits[BudgetScope(f"{TEAM_MARK}{key.team}", period_at(now, team.budget_period).first_day)] = (
+                team.budget_usd
+            )
+        return {budget: nanos(usd) for budget, usd in limits.items() if usd is not None}
+
+
+def _name_of(record: Record) -> str:
+    return savings.conversation_name(record.key, record.session, record.agent)
+
+
+def _ask_ledger(
+    budgets: dict[str, dict[BudgetScope, int]], now: float, db: Database
+) -> tuple[dict[str, int], Counter[BudgetScope]]:
+    """When each conversation last began a turn, and what is spent of its budgets."""
+    scopes = {scope for limits in budgets.values() for scope in limits}
+    return savings.last_turns(db, budgets), Counter(Spending().read(db, scopes, now))
+
+
+async def _send(context: Context, target: Target, held: _Held) -> None:
+    listener, joiner = ClientStream(None, context.table.largest_answer), Joiner(context.table.largest_event)
+    joiner.begin_leg(target.provider.name, UNCHECKED, may_pause=False)
+    leg = Leg(context, target, listener, held.request.decoder, joiner, delays_commit=True)
+    try:
+        result = await send(
+            leg, replace(held.request), "renewal", on_own_credential=False, demand=Demand(held.tokens, 0)
+        )
+    finally:
+        context.hold_answer(0)
+    conclude(context, listener, result)
+    if context.record.upstream_error:  # with the body, the row can leave out whatever the error quotes of it
+        context.record.refused_body = b"".join(held.request.body)
+
+
+def _outcome(record: Record) -> str:
+    if record.outcome != "ok" or (use := record.bill.cache) is None or not use.first.cache_read + use.first.cache_write:
+        return "failed"
+    return "wrote" if use.first.cache_write > _MOST_WRITTEN * use.first.prompt else "read"
