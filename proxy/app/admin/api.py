@@ -44,7 +44,7 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Handler]] = {
 }
 # A client key reaches these and no others. Each handler must filter all that it reads by `call.query["key"]`.
 _OWN_ROUTES = {"me": "me"} | {f"me/{name}": name for name in ("usage", "requests", "sessions", "savings")}
-FRONT_PAGES = ("/", "/favicon.ico", "/apple-touch-icon.png", "/apple-touch-icon-precomposed.png")
+FRONT_PAGES = frozenset(("/", "/favicon.ico", "/apple-touch-icon.png", "/apple-touch-icon-precomposed.png"))
 
 
 def token_role(exchange: Exchange) -> Role | None:

@@ -114,7 +114,7 @@ async def judge_tokens(who: Identity, tokens: Tokens, issuers: Issuers) -> None:
     return _give_scope(who, tokens.key)
 
 
-def check_key(who: Identity, *, is_traffic: bool = True) -> None:
+def check_key(who: Identity, is_traffic: bool = True) -> None:
     """Only traffic needs the caller's own credential beside a key that asks for one."""
     scope = who.scope
     if scope is None:
