@@ -26,7 +26,7 @@ from bench.report.page import page
 from bench.report.summary import summary
 from bench.report.tables import cell, tables
 from bench.report.verdicts import REFERENCES, Check, Threshold, always_checked, changes, differences, known_figure
-from bench.subjects import BenchError, Subject
+from bench.subjects import TEAM, BenchError, Subject
 from bench.suite import FORMAT, QUICK, REMOTE, TRACED, USUAL, Plan, Results, Suite
 from bench.trace import read_trace
 from proxy.app.process.system import raise_descriptor_limit
@@ -115,7 +115,7 @@ def run(
     if bool(trace) != bool(set(only or ()) & set(TRACED)):
         raise BenchError("The scenarios replay and savings need --trace, and only they read it.")
     given: dict[str, Any] = {"scenarios": only and list(dict.fromkeys(only)), "rounds": rounds, "sessions": sessions}
-    given |= {"delay_ms": delay_ms, "tls": tls, "team": team, "model": model, "speed": speed}
+    given |= {"delay_ms": delay_ms, "tls": tls, "own": TEAM if team else None, "model": model, "speed": speed}
     given |= {"fleet_pace_ms": pace_ms, "trace_seconds": seconds, "trace": trace and read_trace(trace)[:agents]}
     given |= {"others": list(map(_other_proxy, proxy or ())), "rates": rates and _numbers(rates, "--rates")}
     for name, text in {"fleets": fleets, "workers": workers, "streams": streams, "sizes": sizes}.items():
@@ -129,7 +129,7 @@ def run(
     load = Load(agents or 32, mix, events, 10 if pace_ms is None else pace_ms, damaged, seconds or 5, think_seconds)
     thresholds = [Threshold.parse(text, plan.scenarios) for text in threshold or ()]
     folder = output or Path("bench-results", time.strftime("%Y%m%d-%H%M%S"))
-    folder.mkdir(parents=True, exist_ok=True)
+    (output or folder.parent).mkdir(parents=True, exist_ok=True)  # a path that will not do should fail before the run
     suite, unjudged = Suite(load, plan, _progress), [*REFERENCES, *(other.name for other in plan.others)]
     try:
         uvloop.run(suite.run())
@@ -142,6 +142,7 @@ def run(
 
 
 def _report(results: Results, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=2))
     (folder / "report.html").write_text(page(results), "utf-8")
     console.print(*tables(results))
@@ -176,8 +177,9 @@ def compare(
     """Show what changed between two runs, given their folders or JSON files."""
     before, after, wanted = _saved(old), _saved(new), list(map(known_figure, figure or ()))
     shared = [change for change in changes(before, after) if not wanted or change.figure in wanted]
-    if tolerance is not None and (missing := set(wanted) - {change.figure for change in shared} or not shared):
-        raise BenchError(f"The runs have no {missing.pop() if isinstance(missing, set) else 'figure'} in common.")
+    missing = set(wanted) - {change.figure for change in shared}
+    if tolerance is not None and (missing or not shared):
+        raise BenchError(f"The runs have no {', '.join(missing) or 'figure'} in common.")
     worse = [change for change in shared if tolerance is not None and change.is_worse(tolerance)]
     table = Table("Scenario", "Subject", "Figure", "Old", "New", "Change", title=f"{before['time']} to {after['time']}")
     for each in shared:
@@ -205,10 +207,7 @@ def faults(
 ) -> None:
     """Run agents through upstream and client faults under a 1 GB cap. Exits 1 if a check fails."""
     outcomes, checks = uvloop.run(run_faults(agents, seconds, refusal_seconds, _progress))
-    seen = Table("Client: what it got", "Turns")
-    for outcome, count in sorted(outcomes.items()):
-        seen.add_row(outcome, f"{count:,}")
-    console.print(seen)
+    console.print(*(f"{count:>9,}  {outcome}" for outcome, count in sorted(outcomes.items())), sep="\n")
     raise typer.Exit(_verdict(checks))
 
 

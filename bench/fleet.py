@@ -105,12 +105,9 @@ class Fleet:
         self.tally = Tally()  # outside a measurement, one that is thrown away
         self._idle: dict[Agent, list[Connection]] = defaultdict(list)
 
-    def close(self) -> None:
-        for agent in list(self._idle):
-            self.dismiss(agent)
-
-    def dismiss(self, agent: Agent) -> None:
-        for connection in self._idle.pop(agent, ()):
+    def close(self, *agents: Agent) -> None:
+        """These agents' connections, or everyone's."""
+        for connection in [each for agent in agents or list(self._idle) for each in self._idle.pop(agent, ())]:
             connection.close()
 
     @contextlib.contextmanager

@@ -30,7 +30,8 @@ server.admin_token = "bench-admin"
 cache.keep_warm = "{setting}"
 providers.bench = {{base_url = "{{upstream}}", first_party = true, api_key = "made-up", cache_ttl_seconds = {ttl}}}
 prices."{model}" = {{input = {0}, output = {1}, cache_read = {2}, cache_write = {3}}}
-keys.bench.key = "bench-key"
+keys.bench = {{key = "bench-key", keep_warm = "off"}}  # for the turns that show that it has started
+keys.trace.key = "trace-key"
 """
 Pause = tuple[Turn, Turn | None, bool]  # the turn before it, the one after if there is one, and whether a subagent's
 
@@ -75,7 +76,7 @@ async def savings(trace: Sequence[Conversation], model: str, speed: float, tally
             request = agent.request(turn.output if mode == "billed" else 1, 0, mode, result_bytes=10, **counts)
             if await fleet.ask(agent, *request, more="x-claude-code-agent-id: sub\r\n" * subagent):
                 raise BenchError(f"savings: a turn failed: {dict(tally.failures)}.")
-            fleet.dismiss(agent)
+            fleet.close(agent)
 
         await send(before, "primer")
         await asyncio.sleep(min((after.start - before.start) / speed if after else math.inf, reach))
@@ -87,7 +88,7 @@ async def savings(trace: Sequence[Conversation], model: str, speed: float, tally
         config = _CONFIG.format(*prices, setting=setting, ttl=ttl, model=model)
         async with Lab.open() as lab, lab.run(replace(TEAM, config=config, model=model)) as proxy:
             warm_up = Counter(await _get(lab.upstream, "/"))
-            with contextlib.closing(Fleet(proxy)) as fleet:
+            with contextlib.closing(Fleet(Running(replace(proxy.endpoint, key="trace-key")))) as fleet:
                 fleet.tally = tally
                 await asyncio.gather(*(replay(fleet, number, *pause) for number, pause in enumerate(pauses)))
             await asyncio.sleep(_LEDGER_SECONDS)
@@ -99,4 +100,6 @@ async def savings(trace: Sequence[Conversation], model: str, speed: float, tally
     (off, _, _), (on, renewals, claimed) = await asyncio.gather(bill("off"), bill("on"))
     row: Row = {"model": model, "turns": sum(len(each.turns) for each in trace), "renewals": renewals}
     row |= {"off_usd": off, "on_usd": on, "saved_usd": off - on, "claimed_usd": claimed}
+    # A turn that is held up stretches its pause, which may then end on the other side of an expiry.
+    row["limit"] = "turns were slow for this --speed" * ((tally.waits.percentiles()["p95_ms"] or 0) > ttl * 1000 / 100)
     return row | {"saved_percent": 100 * (off - on) / off if off else None}

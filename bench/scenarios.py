@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from bench.agents import BYTES_PER_TOKEN, Agent
 from bench.client import Connection, Endpoint
@@ -24,33 +23,23 @@ def _agents(endpoint: Endpoint, load: Load) -> list[Agent]:
     return [load.agent(endpoint, number) for number in range(load.agents)]
 
 
-@contextlib.asynccontextmanager
-async def _tasks() -> AsyncIterator[Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]]:
-    """A task group that raises its first failure alone."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            yield group.create_task
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-
-
 async def turns(fleet: Fleet, load: Load, tally: Tally) -> None:
     agents, stagger = _agents(fleet.endpoint, load), min(load.cycle_seconds, load.seconds) / load.agents
     with fleet.measuring(tally):
-        async with _tasks() as start:
+        async with asyncio.TaskGroup() as group:
             for number, agent in enumerate(agents):
-                start(fleet.work(agent, load, number * stagger, load.seconds))
+                group.create_task(fleet.work(agent, load, number * stagger, load.seconds))
 
 
 async def capacity(fleet: Fleet, load: Load, tallies: Iterator[Tally]) -> None:
     """A fleet that grows to each tally's `agents`, and stops at the first size that is not carried."""
     working: list[asyncio.Task[None]] = []
-    async with _tasks() as start:
+    async with asyncio.TaskGroup() as group:
         for tally in tallies:
             # Newcomers join over the length of one turn, so that turns keep starting evenly.
             joining = range(len(working), tally.labels["agents"])
             for number in joining:
-                working.append(start(fleet.work(load.agent(fleet.endpoint, number), load, 0)))
+                working.append(group.create_task(fleet.work(load.agent(fleet.endpoint, number), load, 0)))
                 await asyncio.sleep(load.cycle_seconds / len(joining))
             with fleet.measuring(tally):
                 await asyncio.sleep(load.seconds)
@@ -85,11 +74,11 @@ async def latency(fleet: Fleet, load: Load, tally: Tally) -> None:
     for agent in agents if fleet.endpoint.echoes else ():  # conversations are under way, not new
         await fleet.ask(agent, *agent.request(1, 0, "stamped"))
     with fleet.measuring(tally):
-        async with _tasks() as start:
+        async with asyncio.TaskGroup() as group:
             first = time.perf_counter() + 0.005
             for number in range(max(int(rate * load.seconds / 2), 1)):
                 await asyncio.sleep(first + number / rate - time.perf_counter() - 0.003)
-                start(arrive(agents[number % len(agents)], first + number / rate))
+                group.create_task(arrive(agents[number % len(agents)], first + number / rate))
 
 
 async def replay(fleet: Fleet, load: Load, tally: Tally, trace: Sequence[Conversation], speed: float) -> None:
@@ -112,39 +101,33 @@ async def replay(fleet: Fleet, load: Load, tally: Tally, trace: Sequence[Convers
             await fleet.ask(agent, *agent.request(turn.output, load.pace_ms / speed, "stamped", **counts))
             before = turn.input
         if agent:
-            fleet.dismiss(agent)
+            fleet.close(agent)
 
     with fleet.measuring(tally):
-        async with _tasks() as start:
+        async with asyncio.TaskGroup() as group:
             for number, conversation in enumerate(trace):
-                start(converse(number, conversation))
+                group.create_task(converse(number, conversation))
 
 
 async def memory(subject: Running, load: Load, counts: Sequence[int]) -> AsyncIterator[Row]:
     """Resident memory as more and more streams are held open, each after a request of full size."""
     agents, before = _agents(subject.endpoint, load), subject.resident_bytes()
     connections: list[Connection] = []
-    try:
-        for count in sorted(counts):
+    with contextlib.ExitStack() as stack:
+        for count in counts:
             while len(connections) < count:
-                batch = [await Connection.open(subject.endpoint) for _ in range(min(8, count - len(connections)))]
-                answers = []
-                for connection in batch:
-                    agent = agents[len(connections) % len(agents)]
-                    before_turn = agent.size
-                    answers.append(connection.send(agent.request(3600, 1000)[0]))
-                    agent.fit(before_turn, 0)
-                    connections.append(connection)
-                while not all(c.reply.pieces or answer.done() for c, answer in zip(batch, answers, strict=True)):
+                connection = stack.enter_context(contextlib.closing(await Connection.open(subject.endpoint)))
+                agent = agents[len(connections) % len(agents)]
+                before_turn, answer = agent.size, connection.send(agent.request(3600, 1000)[0])
+                agent.fit(before_turn, 0)
+                connections.append(connection)
+                while not (connection.reply.pieces or answer.done()):
                     await asyncio.sleep(0.001)
             await asyncio.sleep(0.3)
             if ended := sum(bool(c.reply.status or c.transport.is_closing()) for c in connections):
                 raise ConnectionError(f"{ended} of {count} streams ended early; is `ulimit -Hn` above {2 * count}?")
             resident = subject.resident_bytes()
             yield {"streams": count, "resident_mb": resident / 1e6, "kb_each": (resident - before) / count / 1000}
-    finally:
-        for connection in connections:
-            connection.close()
 
 
 async def size(subject: Running, kilobytes: int, samples: int) -> Row:

@@ -39,7 +39,7 @@ class Plan:
     others: Sequence[Subject] = ()
     target: Endpoint | None = None
     tls: bool = True
-    team: bool = False
+    own: Subject = NATIVE
     workers: Sequence[int] = (1,)
     rounds: int = 3
     sessions: int = 10
@@ -74,7 +74,7 @@ class Suite:
         plan, python = self.plan, f"Python {platform.python_version()}"
         about = {"format": FORMAT, "time": datetime.now(UTC).isoformat(timespec="seconds"), "seamline": __version__}
         about["machine"] = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {python}"
-        load = asdict(self.load) | {"transcript_kb": round(statistics.mean(self.load.mix_kb)), "team": plan.team}
+        load = asdict(self.load) | {"transcript_kb": round(statistics.mean(self.load.mix_kb)), "team": plan.own is TEAM}
         load["tls"] = plan.target.url.origin.tls if plan.target else plan.tls
         rows = {
             name: [each.row() if isinstance(each, Tally) else each for each in own if getattr(each, "rounds", True)]
@@ -103,8 +103,9 @@ class Suite:
     async def _report(self) -> None:
         while True:
             await asyncio.sleep(5)
-            turns, failed = self._tally.waits.total(), self._tally.failures.total()
-            self.progress(f"{self._stage}{f': {turns:,} turns, {failed:,} failed' if turns or failed else ''}")
+            turns, failed, labels = self._tally.waits.total(), self._tally.failures.total(), self._tally.labels
+            step = "".join(f", {name} {labels[name]:g}" for name in {"agents", "rate"} & {*labels})
+            self.progress(self._stage + step + f": {turns:,} turns, {failed:,} failed" * bool(turns or failed))
 
     def _begin(self, stage: str) -> None:
         self._stage, self._tally = f"{self._scenario}: {stage}", Tally()
@@ -118,13 +119,9 @@ class Suite:
     def _subjects(self, *more: Subject, direct: bool = False) -> list[Subject]:
         if self.plan.target:
             return [Subject(self.plan.target.url.shown)]
-        own = TEAM if self.plan.team else NATIVE
-        sized = [
-            replace(own, name=f"{own.name}, {count} workers", command=f"{own.command} --workers {count}")
-            for count in self.plan.workers
-            if count > 1
-        ]
-        return [*[DIRECT] * direct, *nginx(), *[own] * (1 in self.plan.workers), *sized, *more, *self.plan.others]
+        own, names = self.plan.own, {n: NATIVE.name + f", {n} workers" * (n > 1) for n in self.plan.workers}
+        sized = [replace(own, name=names[n], command=f"{own.command} --workers {n}") for n in names]
+        return [*[DIRECT] * direct, *nginx(), *sized, *more, *self.plan.others]
 
     @contextlib.asynccontextmanager
     async def _fleet(self, subject: Subject, stage: str = "") -> AsyncIterator[Fleet]:
@@ -135,8 +132,8 @@ class Suite:
             with contextlib.closing(Fleet(running, None if self._target else self._lab.upstream)) as fleet:
                 try:
                     yield fleet
-                except BadReplyError as error:
-                    raise BenchError(f"{subject.name} failed: {error}") from None
+                except* BadReplyError as errors:
+                    raise BenchError(f"{subject.name} failed: {errors.exceptions[0]}") from None
 
     async def _sessions(self) -> None:
         async with self._lab.run(SIMULATOR) as simulator:
@@ -177,8 +174,7 @@ class Suite:
                 await scenarios.replay(fleet, load, self._new_tally(subject), trace, speed)
 
     async def _memory(self) -> None:
-        own = TEAM if self.plan.team else NATIVE
-        relaying = replace(own, name="seamline, pause_turn=relay", environ={"SEAMLINE_PAUSE_TURN": "relay"})
+        relaying = replace(self.plan.own, name="seamline, pause_turn=relay", environ={"SEAMLINE_PAUSE_TURN": "relay"})
         for subject in self._subjects(relaying):
             async with self._fleet(subject) as fleet:
                 async for row in scenarios.memory(fleet.subject, self.load, self.plan.streams):

@@ -7,7 +7,7 @@ from html import escape
 
 from bench.report.plots import Colours, plot
 from bench.report.summary import summary
-from bench.report.tables import Grid, as_shown, cell, grids, is_text
+from bench.report.tables import Grid, as_shown, cell, grids
 from bench.report.wording import BLANKS, SECTIONS
 from bench.suite import Results
 
@@ -34,7 +34,7 @@ def _colours(results: Results) -> Colours:
 
 
 def _table(grid: Grid, colours: Colours) -> Iterator[str]:
-    classes = {column: "text" if is_text(column, grid.rows) else "number" for column in grid.columns}
+    classes = {column: "text" if isinstance(grid.rows[0].get(column.key), str) else "number" for column in grid.columns}
     yield "<div class=scrolls><table><tr>"
     yield from (f'<th class="{names}">{escape(column.heading)}</th>' for column, names in classes.items())
     for row in grid.rows:

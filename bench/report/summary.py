@@ -8,16 +8,12 @@ from bench.report.verdicts import REFERENCES
 from bench.report.wording import SECTIONS
 from bench.scenarios import MOST_ERROR_PERCENT
 from bench.sessions import HEALTHY
-from bench.subjects import DIRECT, NATIVE
 from bench.suite import Results
 
 
-def _of(rows: Rows, subject: str) -> Rows:
-    return [row for row in rows if row["subject"] == subject]
-
-
 def _judged(rows: Rows) -> dict[str, Rows]:
-    return {row["subject"]: _of(rows, row["subject"]) for row in rows if row["subject"] not in REFERENCES}
+    names = (row["subject"] for row in rows if row["subject"] not in REFERENCES)
+    return {name: [row for row in rows if row["subject"] == name] for name in names}
 
 
 def _capacity(rows: Rows) -> Iterator[str]:
@@ -53,20 +49,10 @@ def _turns(rows: Rows) -> Iterator[str]:
 
 
 def _sessions(rows: Rows) -> Iterator[str]:
-    if not _of(rows, NATIVE.name):
-        return
-
-    def total(subject: str, key: str, is_damaged: bool = True) -> int:
-        return sum(row[key] for row in _of(rows, subject) if (row["damage"] != HEALTHY) == is_damaged)
-
-    yield (
-        f"Of {total(NATIVE.name, 'sessions')} agent sessions with a damaged history, "
-        f"{total(DIRECT.name, 'finished')} finish without Seamline and {total(NATIVE.name, 'finished')} finish with it."
-    )
-    yield (
-        f"Of {total(NATIVE.name, 'sessions', False)} undamaged ones, {total(DIRECT.name, 'finished', False)} finish "
-        f"without it and {total(NATIVE.name, 'finished', False)} with it."
-    )
+    for name in dict.fromkeys(row["subject"] for row in rows):
+        damaged = [row for row in rows if row["subject"] == name and row["damage"] != HEALTHY]
+        finished, started = (sum(row[key] for row in damaged) for key in ("finished", "sessions"))
+        yield f"{name}: {finished} of {started}."
     yield "The judge is Seamline's simulator of the API, not the live API."
 
 
@@ -77,7 +63,7 @@ def _savings(rows: Rows) -> Iterator[str]:
             f"and ${row['on_usd']:,.2f} with it on: a net saving of ${row['saved_usd']:,.2f}, or "
             f"{row['saved_percent']:.1f}%. Seamline's own account says ${row['claimed_usd']:,.2f}. The provider is "
             "the bench's model of a prompt cache, not the live API."
-        )
+        ) + f" Take this as rough: {row['limit']}." * bool(row["limit"])
 
 
 _TOPICS = {"capacity": _capacity, "turn": _turns, "replay": _turns, "sessions": _sessions, "savings": _savings}

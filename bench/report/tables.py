@@ -61,10 +61,6 @@ def as_shown(grid: Grid) -> list[Grid]:
     return [figures, load] if figures.columns != grid.columns else [figures]
 
 
-def is_text(column: Column, rows: Rows) -> bool:
-    return any(isinstance(row.get(column.key), str) for row in rows)
-
-
 def tables(results: Results) -> Iterator[Table]:
     for grid in grids(results):
         titles = SECTIONS[grid.scenario][0], "The load that was run"

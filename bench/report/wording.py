@@ -44,7 +44,7 @@ COLUMNS = [
     Column("rate", "name", "Rate asked", "Requests a second."),
     Column("streams", "name", "Streams", "How many are open."),
     Column("transcript_kb", "name", "KB", "The transcript's size."),
-    Column("seconds", "load", "Seconds", "How long the row was measured for."),
+    Column("seconds", "load", "Seconds", "The time measured. For turns, it includes agents joining and leaving."),
     Column("requests", "load", "Requests", "Those that ended in that time, failed ones included."),
     Column("request_kb", "load", "Mean KB", "The size of an answered request."),
     Column("cached_percent", "load", "Cached %", "The share of prompt tokens that the provider read from its cache."),

@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from bench.fleet import Tally
+from bench.savings import savings
 from bench.subjects import BenchError
 from bench.trace import Conversation, Turn, read_trace
 
@@ -40,3 +42,12 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, words):
     (tmp_path / "trace").write_text(f"{LINE}\n{line}\n")
     with pytest.raises(BenchError, match=f"line 2: .*{words}"):
         read_trace(tmp_path / "trace")
+
+
+async def test_savings_are_the_providers_two_bills_and_match_seamlines_account():
+    turns = [Turn(0, 90_000, 0, 10), Turn(5, 100_000, 90_000, 10), Turn(405, 100_000, 100_000, 10)]
+    row = await savings([Conversation(turns)], "claude-sonnet-4-6", 100, Tally())
+    write, read, output = 3.75e-6, 0.3e-6, 15e-6
+    assert row["off_usd"] == pytest.approx(200_000 * write + 90_000 * read + 30 * output)
+    assert row["saved_usd"] == pytest.approx(100_000 * (write - read - row["renewals"] * read))
+    assert row["claimed_usd"] == pytest.approx(row["saved_usd"]) and row["renewals"] > 3
