@@ -9,7 +9,8 @@ from proxy.messages.wire.splice import encode
 from proxy.money.ledger import reports
 from proxy.money.ledger.database import Database, LedgerError
 from proxy.money.ledger.queries import Query
-from proxy.money.ledger.sheets import as_csv
+from proxy.money.ledger.sessions import sessions as list_sessions
+from proxy.money.ledger.sheets import as_csv, for_excel
 
 _CSV = [
     (b"content-type", b"text/csv; charset=utf-8"),
@@ -23,10 +24,15 @@ async def usage(call: Call) -> Page:
     form = call.query.pop("format", "json")
     if form == "json":
         return await _json(call, lambda db, query: {"rows": reports.usage(db, query)})
-    if form != "csv":
-        raise ApiError(400, "format: must be json or csv.")
-    columns = (*reports.grouping(call.query), *reports.TOTALS)
-    return Page(await _read(call, lambda db: as_csv(columns, reports.usage(db, call.query)).encode()), _CSV)
+    if form not in ("csv", "excel"):
+        raise ApiError(400, "format: must be json, csv or excel.")
+    columns = (*reports.grouping(call.query), *reports.figures(call.query))
+
+    def sheet(db: Database) -> bytes:
+        rows = reports.usage(db, call.query)
+        return for_excel(columns, rows) if form == "excel" else as_csv(columns, rows).encode()
+
+    return Page(await _read(call, sheet), _CSV)
 
 
 async def requests(call: Call) -> Page:
@@ -35,7 +41,7 @@ async def requests(call: Call) -> Page:
 
 async def sessions(call: Call) -> Page:
     call.refuse_repeats()
-    return await _json(call, reports.sessions)
+    return await _json(call, list_sessions)
 
 
 async def events(call: Call) -> Page:

@@ -36,6 +36,9 @@ _HEADINGS = {
     "cacheWriteTokens": "cache write",
     "costUsd": "cost",
     "lostUsd": "lost to misses",
+    "unpricedUsd": "unpriced",
+    "estimatedUsd": "estimated",
+    "ownCostUsd": "on own credentials",
 }
 
 
@@ -64,7 +67,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Json], totals: Sequence[s
     table = Table(box=None, pad_edge=False, show_footer=bool(totals))
     for name in columns:
         footer = cell(name, sum(row[name] for row in rows)) if name in totals else "total" * (name == columns[0])
-        is_number = isinstance(rows[0].get(name), int | float)
+        is_number = any(isinstance(row.get(name), int | float) for row in rows)
         table.add_column(_HEADINGS.get(name, name), footer, justify="right" if is_number else "left", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(cell(name, row.get(name))) for name in columns))

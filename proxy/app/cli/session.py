@@ -1,6 +1,8 @@
 """`seamline session`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from typing import Annotated
 
 import msgspec
@@ -19,10 +21,15 @@ from proxy.app.cli.reports import (
     print_table,
 )
 from proxy.messages.errors import ApiError
+from proxy.messages.reasons import WHY
 from proxy.messages.stream.message import Json
+from proxy.money.cache import causes
 from proxy.money.ledger import reports
+from proxy.money.ledger.database import Database
+from proxy.money.ledger.sessions import sessions
 from proxy.money.units import clean
 
+_SMALLEST_CACHED = 4096  # every model caches a prompt of this many tokens
 _TOKENS = {
     "input": "inputTokens",
     "output": "outputTokens",
@@ -31,7 +38,7 @@ _TOKENS = {
 }
 _TURN_COLUMNS = (
     "time", "id", "session", "agent", "key", "team", "model", "provider", "status", "outcome", *_TOKENS.values(),
-    "costUsd", "estimated", "lostUsd", "cause", "reasons", "upstreamRequestId", "error",
+    "costUsd", "estimated", "lostUsd", "cause", "reasons", "upstreamRequestId", "error", "renewal", "ownCostUsd",
 )  # fmt: skip
 
 
@@ -50,16 +57,34 @@ def session(
     one_format(as_json, csv)
     found = ask_ledger(config, ledger, lambda db: reports.story(db, name.strip()))
     if not found:
-        raise ApiError(404, f'No session or request has the id "{clean(name)}". Rows are kept for server.ledger_days.')
+        raise ask_ledger(config, ledger, lambda db: _not_found(db, name.strip()))
     if as_json:
         print_json({"requests": found})
         return
-    entries = [msgspec.json.decode(entry) for entry in found]
-    turns = [_turn(entry) | {"turn": number} for number, entry in enumerate(entries, 1)]
+    turns = _numbered([_turn(msgspec.json.decode(entry)) for entry in found])
     if csv:
         print_csv(_TURN_COLUMNS, turns)
-    else:
-        _print_story(turns, entries)
+        return
+    query = {"session": turns[0].get("session", "")}
+    _print_story(turns, ask_ledger(config, ledger, lambda db: sessions(db, query))["sessions"])
+
+
+def _not_found(db: Database, name: str) -> ApiError:
+    near = [one["session"] for one in sessions(db, {"prefix": name, "limit": "5"})["sessions"]] if name else []
+    hint = f"These begin so: {', '.join(near)}." if near else "Rows are kept for server.ledger_days."
+    return ApiError(404, f'No session or request has the id "{clean(name)}". {hint}')
+
+
+def _numbered(rows: Sequence[Json]) -> list[Json]:
+    """Number the turns. A renewal or a count of tokens is none, and gets a word."""
+    numbers = count(1)
+    for row in rows:
+        if row["renewal"] or row["path"] != "/v1/messages":
+            row["turn"] = row["title"] = "renewal" if row["renewal"] else row["path"].rpartition("/")[2]
+        else:
+            row["turn"] = next(numbers)
+            row["title"] = f"turn {row['turn']}"
+    return list(rows)
 
 
 def _turn(entry: Json) -> Json:
@@ -71,6 +96,8 @@ def _turn(entry: Json) -> Json:
         | tokens
         | {
             "estimated": entry.get("estimated", False),
+            "renewal": entry.get("renewal", False),
+            "ownCostUsd": entry["costUsd"] if entry.get("ownCredential") else 0.0,
             "lostUsd": miss.get("lostUsd", 0.0),
             "cause": miss.get("cause"),
             "reasons": " ".join(entry["reasons"]),
@@ -80,34 +107,70 @@ def _turn(entry: Json) -> Json:
     )
 
 
-def _print_story(turns: Sequence[Json], entries: Sequence[Json]) -> None:
-    last = turns[-1]
+def _print_story(turns: Sequence[Json], summaries: Sequence[Json]) -> None:
+    last = next((turn for turn in reversed(turns) if not turn["renewal"]), turns[-1])
     print(", ".join(f"{name} {last[name]}" for name in ("session", "key", "team", "userAgent") if last.get(name)))
     agent = ["agent"] if any(turn.get("agent") for turn in turns) else []
     totals = (*_TOKENS.values(), "costUsd")
     shown = [turn | {"time (UTC)": turn["time"][:19].replace("T", " ")} for turn in turns]
     print_table(("turn", "time (UTC)", *agent, "model", "status", "outcome", *totals), shown, totals)
-    for turn, entry in zip(turns, entries, strict=True):
-        if notes := _notes(turn, entry):
-            print(f"\nTurn {turn['turn']}: {' '.join((turn['id'], turn['upstreamRequestId'])).strip()}")
+    for line in (*_findings(turns, summaries), *_reasons(turns)):
+        print(line)
+    for turn in turns:
+        if notes := _notes(turn):
+            whose = f", by subagent {turn['agent']}" if turn.get("agent") else ""
+            print(f"\n{turn['title'].capitalize()}{whose}: {turn['id']} {turn['upstreamRequestId']}".rstrip(" "))
             print("\n".join(f"  {note}" for note in notes))
 
 
-def _notes(turn: Json, entry: Json) -> list[str]:
+def _findings(turns: Sequence[Json], summaries: Sequence[Json]) -> list[str]:
+    """What holds for the session as a whole."""
+    lines = []
+    if own := sum(one["ownCostUsd"] for one in summaries):
+        lines.append(f"{cell('costUsd', own)} of the cost ran on the caller's own credential.")
+    failed = {one["lastId"] for one in summaries if one["lastOutcome"] not in ("ok", "cancelled")}
+    lines += [f"It ended on an error, in {turn['title']}." for turn in turns if turn["id"] in failed]
+    large = [turn for turn in turns if turn["inputTokens"] >= _SMALLEST_CACHED]
+    if len(large) > 1 and not any(turn["cacheReadTokens"] or turn["cacheWriteTokens"] for turn in turns):
+        tokens, cost = (cell(name, sum(turn[name] for turn in large)) for name in ("inputTokens", "costUsd"))
+        lines.append(f"Nothing is cached: {tokens} input tokens were paid at full price, in turns that cost {cost}.")
+    return lines
+
+
+def _reasons(turns: Sequence[Json]) -> list[str]:
+    """Each reason code once, since a repair recurs on every later turn."""
+    where: dict[str, list[str]] = defaultdict(list)
+    for turn in turns:
+        for code in turn["reasons"].split():
+            where[code].append(turn["title"])
+    lines = ["\nReasons:"] if where else []
+    for code, (first, *later) in where.items():
+        more = f" and {len(later):,} more" if later else ""
+        lines.append(f"  {code}, in {first}{more}. {WHY.get(code.removeprefix('observed:'), '')}".rstrip())
+    return lines
+
+
+def _notes(turn: Json) -> list[str]:
     notes = [f"Error: {turn['error']}"] if turn["error"] else []
-    if len(entry["attempts"]) > 1:
+    if len(turn["attempts"]) > 1:
         steps = (
             f"{a['purpose']} to {a['provider']}, {a.get('failure') or a.get('status', 'no answer')}"
-            for a in entry["attempts"]
+            for a in turn["attempts"]
         )
         notes.append(f"Attempts: {'; '.join(steps)}")
-    if miss := entry.get("cacheMiss"):
-        where = f" at {miss['where']}" if miss["where"] else ""
-        lost = f"{miss['lostTokens']:,} tokens, {cell('lostUsd', miss['lostUsd'])}"
-        notes.append(f"Cache miss: {miss['cause']}{where}, by {miss['by']}: {lost}")
+    if miss := turn.get("cacheMiss"):
+        cause, author = miss["cause"], causes.author_of(miss["by"], turn.get("userAgent", ""))
+        verdict = causes.verdict(cause, author, miss["where"], cell("lostUsd", miss["lostUsd"]))
+        notes.append(f"Cache miss: {cause}, {miss['lostTokens']:,} tokens. {verdict}")
+        notes.append(f"What to do: {causes.advice(cause, author).remedy}")
+    advisers = (f"{used['provider']}/{used['model']}" for used in turn["usage"] if used["role"] == "advisor")
+    if advised_by := turn.get("advisedBy") or dict.fromkeys(advisers):
+        notes.append(f"Advised by {', '.join(advised_by)}")
+    if queued := turn.get("queuedMs"):
+        notes.append(f"Waited {queued / 1000:.1f} s for the provider's rate limit.")
     if turn["estimated"]:
         notes.append("The cost is an estimate.")
-    if capture := entry.get("capture"):
+    if capture := turn.get("capture"):
         notes.append(f"Captured: {capture}")
     if notes and turn["reasons"]:
         notes.append(f"Reasons: {turn['reasons']}")

@@ -16,7 +16,7 @@ def usage(
     config: ConfigFile = None,
     ledger: LedgerFlag = None,
     by: Annotated[
-        str, typer.Option(metavar="LIST", help=f"Any of {', '.join(reports.DIMENSIONS)}, with commas.")
+        str, typer.Option(metavar="LIST", help=f"Any of {', '.join(reports.DIMENSIONS)} and where, with commas.")
     ] = "key",
     since: Annotated[
         str | None, typer.Option(metavar="DATE", help="The first day or time, in UTC, such as 2026-12-01.")
@@ -30,21 +30,22 @@ def usage(
     agent: Only = None,
     day: Only = None,
     cause: Only = None,
+    estimates: Annotated[bool, typer.Option("--estimates", help="Show how much of the cost is estimated.")] = False,
     as_json: AsJson = False,
     csv: AsCsv = False,
 ) -> None:
     """Show who spent what."""
     one_format(as_json, csv)
     filters = dict(zip(reports.DIMENSIONS, (key, team, provider, model, session, agent, day, cause), strict=True))
-    given = filters | {"by": by, "since": since, "until": until}
+    given = filters | {"by": by, "since": since, "until": until, "estimates": "true" if estimates else None}
     query = {name: value for name, value in given.items() if value is not None}
-    names = reports.grouping(query)
+    names, figures = reports.grouping(query), reports.figures(query)
     rows = ask_ledger(config, ledger, lambda db: reports.usage(db, query))
     if as_json:
         print_json({"rows": rows})
     elif csv:
-        print_csv((*names, *reports.TOTALS), rows)
+        print_csv((*names, *figures), rows)
     elif not rows:
         print("No requests match.")
     else:
-        print_table((*names, *reports.TOTALS), rows, reports.TOTALS if names else ())
+        print_table((*names, *figures), rows, figures if names else ())

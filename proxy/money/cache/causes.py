@@ -60,6 +60,43 @@ SEAMLINE_REMEDIES = {
 }
 
 
-def advice(cause: str, by: str) -> Advice:
+# Nobody who uses Claude Code writes its requests, so these name what its user can do.
+CLAUDE_CODE_REMEDIES = {
+    "expired": "If such pauses are usual, start Claude Code with CLAUDE_CODE_PROMPT_CACHE_TTL=1h, "
+    'or have keep_warm = "on" set in Seamline.',
+    "model-changed": "Choose with /model before the work begins, or after /clear, and give other work to a subagent.",
+    "tools-changed": "Connect MCP servers and plugins before the work begins, and leave tool search on. "
+    "If the tool is an MCP server's, check under /mcp that the server stays connected.",
+    "system-changed": "Resume with the version, output style and --append-system-prompt that the session began with.",
+    "settings-changed": "Set effort, thinking and fast mode before the work begins, or after /clear.",
+    "history-changed": "This is expected after /compact or /rewind. Use them at a break in the work, and seldom.",
+    "marker-missing": "Check that DISABLE_PROMPT_CACHING is not set, and that no other gateway drops markers.",
+}
+
+CLAUDE_CODE_AGENT = "claude-cli/"  # how its User-Agent begins
+AUTHORS = {"client": "The client", "seamline": "Seamline", "claude-code": "Claude Code"}
+_EDITED = "{author} changed {where}, which cost {cost}."
+VERDICTS = {
+    **dict.fromkeys(CAUSES, _EDITED),
+    "expired": "The cache ran out during a pause ({where}), which cost {cost}.",
+    "target-changed": "{author} moved the conversation from {where}, which cost {cost}.",
+    "model-changed": "{author} changed the model from {where}, which cost {cost}.",
+    "marker-missing": "{author} left the cached prompt out of reach ({where}), which cost {cost}.",
+    "unexplained": "The provider did not read an unchanged prompt from its cache, which cost {cost}.",
+}
+
+
+def author_of(by: str, user_agent: str) -> str:
+    """The culprit, with Claude Code told from other clients."""
+    return "claude-code" if by in ("client", "idle") and user_agent.startswith(CLAUDE_CODE_AGENT) else by
+
+
+def advice(cause: str, author: str) -> Advice:
     happened, remedy = CAUSES[cause]
-    return Advice(happened, SEAMLINE_REMEDIES.get(cause, remedy) if by == "seamline" else remedy)
+    own = {"seamline": SEAMLINE_REMEDIES, "claude-code": CLAUDE_CODE_REMEDIES}.get(author, {})
+    return Advice(happened, own.get(cause, remedy))
+
+
+def verdict(cause: str, author: str, where: str, cost: str) -> str:
+    """One sentence that says who changed what, and what that cost."""
+    return VERDICTS[cause].format(author=AUTHORS.get(author), where=where, cost=cost)

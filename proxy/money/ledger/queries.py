@@ -43,6 +43,12 @@ def allow(query: Query, *names: str) -> None:
             raise ApiError(400, f'Unknown parameter "{clean(name, 40)}". Use {", ".join(names)}.')
 
 
+def flag(query: Query, name: str) -> bool:
+    if query.get(name, "false") not in ("true", "false"):
+        raise ApiError(400, f"{name}: must be true or false.")
+    return query.get(name) == "true"
+
+
 def page_size(query: Query) -> int:
     limit = query.get("limit", str(_USUAL_PAGE))
     if not (limit.isdecimal() and len(limit) < 10):

@@ -1,14 +1,17 @@
 """Questions to the ledger, as the management API and the commands ask them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
+from msgspec.json import decode
 
 from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
+from proxy.money.ledger import entries
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, page_size, span, start_of_day
+from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, flag, page_size, span, start_of_day
 from proxy.money.ledger.schema import AMOUNTS
 from proxy.money.ledger.writing import EVENTS
 from proxy.money.units import DAY, clean, dollars, moment, time_of
@@ -16,9 +19,10 @@ from proxy.money.units import DAY, clean, dollars, moment, time_of
 DIMENSIONS = ("key", "team", "provider", "model", "session", "agent", "day", "cause")
 TOTALS = (
     "requests", "errors", "misses", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "costUsd",
-    "lostUsd", "unpricedUsd",
+    "lostUsd", "unpricedUsd", "ownCostUsd",
 )  # fmt: skip
-_SUMMED = (*AMOUNTS, "unpriced")
+_SUMMED = (*AMOUNTS, "unpriced", "own_cost", "estimated")
+_AS_STORED = {name: name for name in AMOUNTS}
 _IN_ROWS_ONLY = frozenset(("session", "agent"))  # the daily totals have neither
 _MOST_GROUPS = 100_000
 _MOST_WITH_ONE_ID = 400  # each takes two values in a query, and SQLite before 3.32 allows 999
@@ -28,19 +32,28 @@ _Part = tuple[str, list[Any]]  # a query that sums, and its values
 def grouping(query: Query) -> list[str]:
     by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
     for name in by:
-        if name not in DIMENSIONS:
-            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}.')
+        if name not in (*DIMENSIONS, "where"):
+            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}, where.')
     return by
+
+
+def figures(query: Query) -> tuple[str, ...]:
+    """The figures in each row of `usage`."""
+    if "where" in grouping(query):
+        return "misses", "lostUsd"
+    return (*TOTALS[:-1], "estimatedUsd", TOTALS[-1]) if flag(query, "estimates") else TOTALS
 
 
 def usage(db: Database, query: Query) -> list[Json]:
     """Add up spend. Whole days come from the daily totals where they can, since those are few and outlive the rows."""
-    allow(query, "by", *SPAN, *DIMENSIONS)
-    by = grouping(query)
+    allow(query, "by", "estimates", *SPAN, *DIMENSIONS)
+    by, wanted = grouping(query), figures(query)
     since, until = span(query)
     if "day" in query:
         start = start_of_day(query["day"], "day: must be a date, such as 2026-12-01.")
         since, until = max(since, start), min(until, start + DAY)
+    if "where" in by:
+        return _misses(db, by, query, since, until)
     first, last = -(-since // DAY), until // DAY
     whole_from = _whole_from(db)
     if first >= last:
@@ -58,7 +71,27 @@ def usage(db: Database, query: Query) -> list[Json]:
     found = _add_up(db, by, parts)
     if len(found) > _MOST_GROUPS:
         raise ApiError(400, f"That is more than {_MOST_GROUPS:,} rows. Ask for a shorter time, or group by less.")
-    return [_shown(by, row[: len(by)]) | _totals(row[len(by) :]) for row in found]
+    rows = [
+        shown_names(by, row) | shown_totals(row[len(by) : -1]) | {"estimatedUsd": dollars(row[-1])} for row in found
+    ]
+    return [{name: row[name] for name in (*by, *wanted)} for row in rows]
+
+
+def _misses(db: Database, by: Sequence[str], query: Query, since: int, until: int) -> list[Json]:
+    """Misses by their place, which only the rows have. An expiry has no place, only a length of time."""
+    where = Where("misses > 0")
+    where.add("at >= ? AND at < ?", since, until)
+    where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
+    columns = ", ".join({"day": f"at / {DAY}", "where": "entry"}.get(name, name) for name in by)
+    counts: Counter[tuple[Any, ...]] = Counter()
+    losses: Counter[tuple[Any, ...]] = Counter()
+    place = by.index("where")
+    for cause, lost, *names in db.query(f"SELECT cause, lost, {columns} FROM requests WHERE {where}", where.values):
+        names[place] = "" if cause == "expired" else decode(names[place])["cacheMiss"]["where"]
+        counts[tuple(names)] += 1
+        losses[tuple(names)] += lost
+    dearest = losses.most_common(_MOST_GROUPS)
+    return [shown_names(by, names) | {"misses": counts[names], "lostUsd": dollars(lost)} for names, lost in dearest]
 
 
 def _whole_from(db: Database) -> int:
@@ -96,18 +129,25 @@ def _without_sessions(query: Query) -> Query:
 
 
 def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int, *, negated: bool = False) -> _Part:
-    where = Where()
-    where.add("day >= ? AND day < ?" if table == "days" else "at >= ? AND at < ?", start, end)
-    where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
-    sources = {} if table == "days" else {"day": f"at / {DAY}"}
-    if table == "days" or negated:
-        sources |= dict.fromkeys(_IN_ROWS_ONLY, "''")
-    columns = [f"{sources.get(name, name)} AS {name}" for name in by]
-    selects = []
-    for source, held in (table, AMOUNTS), (f"unpriced_{table}", ("unpriced",)):
-        sums = [f"{'-' * negated}SUM({name if name in held else 0}) AS {name}" for name in _SUMMED]
+    """`start` and `end` are days for the table `days`, and times for `requests`."""
+    own_cost = "own * cost" if table == "days" else entries.OWN_COST
+    sources = [(table, _AS_STORED | {"own_cost": own_cost}), (f"unpriced_{table}", {"unpriced": "unpriced"})]
+    if flag(query, "estimates"):  # only on request, since it reads every entry
+        sources.append(("requests", {"estimated": entries.ESTIMATED_COST}))
+        sources += [("estimated_days", {"estimated": "estimated"})] * (table == "days")
+    blank = dict.fromkeys(_IN_ROWS_ONLY, "''") if table == "days" or negated else {}
+    selects, values = [], []
+    for source, held in sources:
+        where, has_days = Where(), source.endswith("days")
+        unit = DAY if table == "days" and not has_days else 1
+        where.add("day >= ? AND day < ?" if has_days else "at >= ? AND at < ?", start * unit, end * unit)
+        where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
+        named = blank | ({} if has_days else {"day": f"at / {DAY}"})
+        columns = [f"{named.get(name, name)} AS {name}" for name in by]
+        sums = [f"{'-' * negated}SUM({held.get(name, 0)}) AS {name}" for name in _SUMMED]
         selects.append(f"SELECT {', '.join((*columns, *sums))} FROM {source} WHERE {where} {_group(by)}")
-    return " UNION ALL ".join(selects), where.values * 2
+        values += where.values
+    return " UNION ALL ".join(selects), values
 
 
 def _add_up(db: Database, by: Sequence[str], parts: Sequence[_Part]) -> list[tuple[Any, ...]]:
@@ -126,13 +166,13 @@ def _group(by: Sequence[str]) -> str:
     return f"GROUP BY {', '.join(by)}" if by else ""
 
 
-def _shown(names: Sequence[str], values: Sequence[Any]) -> Json:
-    pairs = zip(names, values, strict=True)
+def shown_names(names: Sequence[str], values: Sequence[Any]) -> Json:
+    pairs = zip(names, values[: len(names)], strict=True)
     return {name: moment(value * DAY).date().isoformat() if name == "day" else value or None for name, value in pairs}
 
 
-def _totals(amounts: Sequence[int]) -> Json:
-    return dict(zip(TOTALS, (*amounts[:-3], *map(dollars, amounts[-3:])), strict=True))
+def shown_totals(amounts: Sequence[int]) -> Json:
+    return dict(zip(TOTALS, (*amounts[:-4], *map(dollars, amounts[-4:])), strict=True))
 
 
 def requests(db: Database, query: Query) -> Json:
@@ -140,9 +180,12 @@ def requests(db: Database, query: Query) -> Json:
     limit = page_size(query)
     where = Where("entry IS NOT NULL")
     where.add("at >= ? AND at < ?", *span(query))
-    where.match_in_requests(query, "session", "key", "outcome")
+    where.match_in_requests(query, "session", "key", "team", "outcome")
+    entries.match_filters(where, query)
+    if "failed" in query:
+        where.add("errors > 0" if flag(query, "failed") else "errors = 0")
     if "id" in query:
-        found = _find(db, query["id"]) or [(0, "", "")]
+        found = find_request(db, query["id"], query) or [(0, "", "")]
         marks = ", ".join("?" * len(found))
         where.add(f"at IN ({marks}) AND id IN ({marks})", *(row[0] for row in found), *(row[1] for row in found))
     if "before" in query:
@@ -158,61 +201,21 @@ def requests(db: Database, query: Query) -> Json:
     }
 
 
-def _find(db: Database, request_id: str) -> list[tuple[Any, ...]]:
+def find_request(db: Database, request_id: str, query: Query) -> list[tuple[Any, ...]]:
     """The time, id and session of the requests with this id: ours, or the upstream's for any attempt."""
     request_id = clean(request_id.strip())
-    select = "SELECT at, id, session FROM requests WHERE"
+
+    def having(test: str, *values: Any) -> list[tuple[Any, ...]]:
+        where = Where()
+        where.add(test, *values)
+        where.match(query, "key")
+        return db.query(f"SELECT at, id, session FROM requests WHERE {where} LIMIT {_MOST_WITH_ONE_ID}", where.values)
+
     if (at := time_of(request_id)) is not None:
-        return db.query(f"{select} at = ? AND id = ? LIMIT 1", (at, request_id))
-    if found := db.query(f"{select} upstream_id = ? LIMIT {_MOST_WITH_ONE_ID}", (request_id,)):
-        return found
+        return having("at = ? AND id = ?", at, request_id)[:1]
     # The few requests of several attempts have an index to themselves, which is scanned.
     holds_it = "other_ids IS NOT NULL AND replace(' ' || other_ids || ' ', ?, '') <> ' ' || other_ids || ' '"
-    return db.query(f"{select} {holds_it} LIMIT {_MOST_WITH_ONE_ID}", (f" {request_id} ",))
-
-
-def sessions(db: Database, query: Query) -> Json:
-    """List sessions, latest activity first. A session is counted within its key."""
-    allow(query, "prefix", "key", "team", "failed", "limit", "before", *SPAN)
-    limit = page_size(query)
-    since, until = span(query)
-    where = Where("TRUE")
-    where.match(query, "key", "team")
-    if since or until != NEVER:
-        turn = "SELECT 1 FROM requests r WHERE r.session = s.session AND r.session <> '' AND r.key = s.key"
-        where.add(f"last_at >= ? AND first_at < ? AND EXISTS ({turn} AND at >= ? AND at < ?)", *(since, until) * 2)
-    if prefix := clean(query.get("prefix", "").strip()):
-        quoted = next((session for _, _, session in _find(db, prefix)), "")
-        where.add("(session >= ? AND session < ? OR session = ?)", prefix, prefix + "\U0010ffff", quoted)
-    if "failed" in query:
-        if query["failed"] not in ("true", "false"):
-            raise ApiError(400, "failed: must be true or false.")
-        where.add("errors > 0" if query["failed"] == "true" else "errors = 0")
-    if "before" in query:
-        where.add("(last_at, session, key) < (?, ?, ?)", *_read_cursor(query["before"]))
-    rows = db.query(
-        f"SELECT last_at, session, key, team, model, outcome, status, first_at, {', '.join(AMOUNTS)},"
-        " (SELECT COALESCE(SUM(unpriced), 0) FROM unpriced_requests u WHERE u.session = s.session AND u.key = s.key)"
-        " FROM sessions s"
-        f" WHERE {where} ORDER BY last_at DESC, session DESC, key DESC LIMIT ?",
-        (*where.values, limit + 1),
-    )
-    cursor = ".".join(str(part).encode().hex() for part in rows[limit - 1][:3]) if 0 < limit < len(rows) else None
-    return {"sessions": list(map(_session, rows[:limit])), "next": cursor}
-
-
-def _session(row: Sequence[Any]) -> Json:
-    shown = _shown(("session", "key", "team", "lastModel", "lastOutcome", "lastStatus"), row[1:7])
-    totals = _totals(row[8:])
-    return shown | {"firstTime": moment(row[7]), "lastTime": moment(row[0]), "turns": totals.pop("requests")} | totals
-
-
-def _read_cursor(cursor: str) -> tuple[int, str, str]:
-    try:
-        at, session, key = (clean(bytes.fromhex(part).decode()) for part in cursor.split("."))
-        return min(abs(int(at)), NEVER), session, key
-    except ValueError:
-        raise ApiError(400, "before: must be the last page's next.") from None
+    return having("upstream_id = ?", request_id) or having(holds_it, f" {request_id} ")
 
 
 def story(db: Database, name: str) -> list[Raw]:
@@ -220,14 +223,14 @@ def story(db: Database, name: str) -> list[Raw]:
     select = "SELECT entry FROM requests WHERE entry IS NOT NULL AND"
     of_session = f"{select} session = ? AND session <> '' ORDER BY at, id"
     rows = db.query(of_session, (clean(name),))
-    if not rows and (found := _find(db, name)):
+    if not rows and (found := find_request(db, name, {})):
         at, request_id, session = max(found)
         rows = db.query(of_session, (session,)) or db.query(f"{select} at = ? AND id = ?", (at, request_id))
     return [Raw(entry) for (entry,) in rows]
 
 
 def events(db: Database, query: Query) -> Json:
-    """Repairs, heals and failovers on the days that the span touches."""
+    """Repairs, heals, failovers and the Advisor's decisions, on the days that the span touches."""
     allow(query, *SPAN)
     since, until = span(query)
     found: Json = {kind: [] for kind in EVENTS}
@@ -237,5 +240,6 @@ def events(db: Database, query: Query) -> Json:
         (since // DAY, -(-until // DAY)),
     ):
         values = name, detail == "true" if kind == "repairs" else detail
-        found[kind].append(dict(zip(EVENTS[kind], values, strict=True)) | {"count": amount})
+        found[kind].append(dict(zip(EVENTS[kind], values, strict=False)) | {"count": amount})
+    found["advisorDecisions"] = found.pop("advisor_decisions")
     return found

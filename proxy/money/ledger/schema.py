@@ -38,6 +38,9 @@ _SECOND = (
     # What counts against a session's budget and is no longer in the tables above, since its rows have aged out.
     """CREATE TABLE earlier_spend (session TEXT NOT NULL, key TEXT NOT NULL, spent BIGINT NOT NULL,
         PRIMARY KEY (session, key)) WITHOUT ROWID""",
+    # The estimated part of the cost of deleted requests. For the others, their entries tell.
+    f"""CREATE TABLE estimated_days (day BIGINT NOT NULL, {_NAMES}, estimated BIGINT NOT NULL,
+        PRIMARY KEY (day, key, team, provider, model, cause)) WITHOUT ROWID""",
     # This has one row once requests have been deleted: the time from which none has been.
     "CREATE TABLE retention (whole_from BIGINT NOT NULL)",
     # What each lever saved where it was on, and could have where it was observed. Both are net.

@@ -17,6 +17,12 @@ def as_csv(columns: Sequence[str], rows: Iterable[Json]) -> str:
     return text.getvalue()
 
 
+def for_excel(columns: Sequence[str], rows: Iterable[Json]) -> bytes:
+    """A sheet for people. Excel reads UTF-8 only after a byte order mark, and a blank name would look like a gap."""
+    named = ({name: f"No {name}" if value is None else value for name, value in row.items()} for row in rows)
+    return as_csv(columns, named).encode("utf-8-sig")
+
+
 def _cell(value: object) -> object:
     if isinstance(value, float):  # dollars, in full and never with an exponent
         return f"{value:.9f}".rstrip("0").rstrip(".")

@@ -8,11 +8,17 @@ from typing import Any
 import msgspec
 
 from proxy.money.ledger.database import Database
+from proxy.money.ledger.entries import ESTIMATED_COST
 from proxy.money.ledger.rows import Miss, Row
 from proxy.money.ledger.schema import AMOUNTS
 from proxy.money.units import DAY, clean, dollars
 
-EVENTS = {"repairs": ("rule", "applied"), "heals": ("cause", "outcome"), "failovers": ("provider", "cause")}
+EVENTS = {
+    "repairs": ("rule", "applied"),
+    "heals": ("cause", "outcome"),
+    "failovers": ("provider", "cause"),
+    "advisor_decisions": ("decision",),
+}
 _HEALTHY = ("ok", "cancelled")
 _ROWS_IN_A_DELETION = 4000
 Amounts = tuple[int, ...]  # in the order of `AMOUNTS`
@@ -29,6 +35,9 @@ def _later(column: str, comparison: str = "excluded.last_at >= sessions.last_at"
 
 _ADD_TO_DAYS = _adding("days", "day, key, team, provider, model, cause, own", AMOUNTS)
 _ADD_TO_UNPRICED = _adding("unpriced_days", "day, key, team, provider, model, cause, own", ["unpriced"])
+_KEEP_ESTIMATES = f"""INSERT INTO estimated_days SELECT at / {DAY}, key, team, provider, model, cause,
+    SUM({ESTIMATED_COST}) FROM requests WHERE at < ? AND {ESTIMATED_COST} <> 0 GROUP BY 1, 2, 3, 4, 5, 6
+    {_adding("estimated_days", "day, key, team, provider, model, cause", ["estimated"])}"""
 _ADD_TO_EARLIER = _adding("earlier_spend", "session, key", ["spent"])
 _ADD_TO_EVENTS = _adding("events", "day, kind, name, detail", ["amount"])
 _ADD_TO_SESSION_TOTALS = _adding("sessions", "session, key", ["own_cost", *AMOUNTS])
@@ -48,6 +57,8 @@ def write_rows(db: Database, rows: Sequence[Row]) -> None:
         at, key, session, ids = row.at, row.key, row.session, row.upstream_ids
         cause = row.miss.cause if row.miss else ""
         entry = _with_miss(row.entry, row.miss) if row.miss else row.entry
+        if row.is_side_call:
+            entry = entry[:-1] + b',"sideCall":true}'
         details: tuple[str | None, ...] = (ids[-1] if ids else None, " ".join(ids[:-1]) or None, entry.decode())
         for (provider, model, is_own), amounts in _by_model(row).items():
             names = (key, row.team, provider, model, cause)
@@ -116,12 +127,13 @@ def _session(parts: Sequence[tuple[Row, bool, Amounts]]) -> tuple[Any, ...]:
 
 
 def _events(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
-    sums: Counter[tuple[Any, ...]] = Counter()
+    sums: dict[tuple[int, str, tuple[str, ...]], int] = {}
     for row in rows:
         for kind, labels, amount in row.events:
             if kind in EVENTS:
-                sums[row.at // DAY, kind, *labels] += amount
-    return [(*names, amount) for names, amount in sums.items()]
+                names = row.at // DAY, kind, labels
+                sums[names] = sums.get(names, 0) + amount
+    return [(day, kind, *(*labels, "")[:2], amount) for (day, kind, labels), amount in sums.items()]
 
 
 def _with_miss(entry: bytes, miss: Miss) -> bytes:
@@ -148,6 +160,7 @@ def delete_oldest(db: Database, before: int, has_session_budget: Callable[[str],
         if amount and has_session_budget(key):
             spent[session, key] += amount
     db.insert("earlier_spend", [(*names, amount) for names, amount in spent.items()], _ADD_TO_EARLIER)
+    db.execute(_KEEP_ESTIMATES, (before,))
     if db.execute("DELETE FROM requests WHERE at < ?", (before,)):
         db.execute("DELETE FROM retention WHERE whole_from <= ?", (before,))
         db.execute("INSERT INTO retention SELECT ? WHERE NOT EXISTS (SELECT 1 FROM retention)", (before,))

@@ -5,10 +5,11 @@ import sqlite3
 import pytest
 
 from proxy.money.ledger import ledger as ledgers
-from proxy.money.ledger import reports, sqlite, writing
+from proxy.money.ledger import sqlite, writing
 from proxy.money.ledger.database import Database, LedgerError, UnavailableError
 from proxy.money.ledger.ledger import Ledger
 from proxy.money.ledger.rows import Miss
+from proxy.money.ledger.sessions import sessions
 from proxy.money.ledger.store import Store
 from tests.support.ledgers import Witness, row
 from tests.support.proxies import eventually
@@ -50,7 +51,7 @@ async def test_processes_share_one_ledger(start, location, monkeypatch):
         add(ledger, [row(session="one") for _ in range(2100)])
     await asyncio.gather(*(ledger.flush() for ledger in many))
     assert await counts(many[0]) == (6300, 6300)
-    assert (await many[1].read(lambda db: reports.sessions(db, {})))["sessions"][0]["turns"] == 6300
+    assert (await many[1].read(lambda db: sessions(db, {})))["sessions"][0]["turns"] == 6300
 
 
 async def test_a_commit_whose_answer_was_lost_is_not_repeated(start, location, witness, monkeypatch):

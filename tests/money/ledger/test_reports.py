@@ -7,7 +7,8 @@ from proxy.messages.errors import ApiError
 from proxy.money.bills import Bill
 from proxy.money.ledger import reports
 from proxy.money.ledger.rows import Miss
-from proxy.money.ledger.sheets import as_csv
+from proxy.money.ledger.sessions import sessions
+from proxy.money.ledger.sheets import as_csv, for_excel
 from proxy.money.ledger.writing import delete_oldest, write_rows
 from proxy.money.usage import Pass
 from tests.support.ledgers import row
@@ -55,7 +56,7 @@ def ids(entries):
 
 def test_usage_adds_up_the_same_by_anything(db, rows):
     [total] = reports.usage(db, {})
-    assert list(total.values()) == [6, 2, 1, 61, 122, 3, 4, 0.011, 0.0005, 0]
+    assert list(total.values()) == [6, 2, 1, 61, 122, 3, 4, 0.011, 0.0005, 0, 0.001]
     for name in reports.DIMENSIONS:
         found = reports.usage(db, {"by": name})
         assert {column: pytest.approx(sum(one[column] for one in found)) for column in total} == total
@@ -103,9 +104,9 @@ def test_requests_come_in_pages_and_by_filter(db, rows):
 
 def test_sessions_are_listed_by_latest_activity(db, rows):
     def names(**query):
-        return [one["session"] for one in reports.sessions(db, query)["sessions"]]
+        return [one["session"] for one in sessions(db, query)["sessions"]]
 
-    page = reports.sessions(db, {"limit": "1"})
+    page = sessions(db, {"limit": "1"})
     [latest] = page["sessions"]
     assert [latest[name] for name in ("turns", "errors", "lastOutcome", "lostUsd")] == [3, 1, "cut", 0.0005]
     assert (latest["firstTime"].day, latest["lastTime"].day) == (1, 3)
@@ -126,7 +127,14 @@ def test_a_story_is_found_by_any_of_its_ids(db, rows):
 def test_events_are_counted_by_day(db, rows):
     assert reports.events(db, {})["repairs"] == [{"rule": "tool-id", "applied": True, "count": 1}]
     heals = [{"cause": "thinking", "outcome": "healed", "count": 1}]
-    assert reports.events(db, {"until": "2026-03-03"}) == {"repairs": [], "heals": heals, "failovers": []}
+    assert reports.events(db, {"until": "2026-03-03"}) == {
+        "repairs": [],
+        "heals": heals,
+        "failovers": [],
+        "advisorDecisions": [],
+    }
+    write_rows(db, [row(events=[("advisor_decisions", ("advisor-tool-forwarded",), 1)] * 2)])
+    assert reports.events(db, {})["advisorDecisions"] == [{"decision": "advisor-tool-forwarded", "count": 2}]
 
 
 @pytest.mark.parametrize(
@@ -139,8 +147,11 @@ def test_events_are_counted_by_day(db, rows):
         (reports.usage, "colour", "red"),
         (reports.requests, "limit", "-1"),
         (reports.requests, "before", "7"),
-        (reports.sessions, "before", "zz"),
-        (reports.sessions, "failed", "maybe"),
+        (sessions, "before", "zz"),
+        (sessions, "failed", "maybe"),
+        (sessions, "sort", "name"),
+        (reports.requests, "missed", "yes"),
+        (reports.usage, "estimates", "1"),
         (reports.events, "key", "ana"),
     ],
 )
@@ -202,3 +213,38 @@ def test_a_time_of_day_is_refused_only_if_it_needs_deleted_requests(db, rows, qu
     else:
         with pytest.raises(ApiError, match=f"{answer}: .*ledger_days"):
             reports.usage(db, query)
+
+
+@pytest.mark.parametrize("when", ["2026-02-01 00:00", "2026-03-01 12:00", "2026-04-01 00:00"])
+def test_own_and_estimated_costs_stand_apart_in_every_grouping(db, when):
+    def spent(time, cost, **fields):
+        return row(f"2026-03-01 {time}", cost=cost * 1_000_000, key="ana", session="s", **fields)
+
+    advised = spent("13:00", 1, is_own=True, entry=b'{"estimated":true}')
+    advised.bill.passes.append(Pass("second", "opus", 1, 2, role="advisor", cost=2_000_000))
+    own = spent("10:00", 4, is_own=True, model="both", entry=b'{"estimated":true,"ownCredential":true}')
+    posing = spent(
+        "14:00", 8, model="both", entry=json.dumps({"agent": '"estimated":true"ownCredential":true'}).encode()
+    )
+    write_rows(db, [advised, own, posing])
+    delete_until(db, when)
+    for by in ("", "model", "session", "day,agent"):
+        found = reports.usage(db, {"by": by, "estimates": "true"})
+        sums = [round(1000 * sum(one[name] for one in found)) for name in ("costUsd", "ownCostUsd", "estimatedUsd")]
+        assert sums == [15, 5, 7], by
+
+
+def test_misses_group_by_their_place(db, rows):
+    edits = [("tools.Fetch", 1), ("tools.mcp__db", 2), ("tools.mcp__db", 3)]
+    write_rows(db, [row(key="ci", miss=Miss("tools-changed", "client", at, 9, n * 10**9)) for at, n in edits])
+    assert [tuple(one.values()) for one in reports.usage(db, {"by": "cause,where"})] == [
+        ("tools-changed", "tools.mcp__db", 2, 5),
+        ("tools-changed", "tools.Fetch", 1, 1),
+        ("expired", None, 1, 0.0005),
+    ]
+    assert reports.usage(db, {"by": "where", "key": "ana"}) == [{"where": None, "misses": 1, "lostUsd": 0.0005}]
+
+
+def test_a_sheet_for_excel_is_marked_as_utf8_and_has_no_blank_name():
+    sheet = for_excel(["team"], [{"team": "Équipe"}, {"team": None}])
+    assert sheet == "\ufeffteam\r\nÉquipe\r\nNo team\r\n".encode()

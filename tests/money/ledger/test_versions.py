@@ -15,6 +15,7 @@ import pytest
 
 from proxy.money.cache.fingerprint import Fingerprint, describe
 from proxy.money.ledger import reports, schema
+from proxy.money.ledger.sessions import sessions
 from proxy.money.ledger.store import Store
 from proxy.money.ledger.writing import write_rows
 from proxy.routing.policy.plan import sending
@@ -64,7 +65,7 @@ def test_it_can_be_read_and_added_to(old):
         (one["team"], one["requests"], one["costUsd"], one["lostUsd"]) for one in reports.usage(old, {"by": "team"})
     ]
     assert totals == [("payments", 5, 0.2027, 0.092), ("équipe", 2, 0.003118, 0), (None, 1, 0, 0)]
-    assert [session["turns"] for session in reports.sessions(old, {"key": "ana"})["sessions"]] == [5]
+    assert [session["turns"] for session in sessions(old, {"key": "ana"})["sessions"]] == [5]
 
 
 def test_a_conversation_is_still_diagnosed(old):
