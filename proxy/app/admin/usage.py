@@ -30,7 +30,12 @@ async def usage(call: Call) -> Page:
 
     def sheet(db: Database) -> bytes:
         rows = reports.usage(db, call.query)
-        return for_excel(columns, rows) if form == "excel" else as_csv(columns, rows).encode()
+        if form == "csv":
+            return as_csv(columns, rows).encode()
+        if columns[-1] != "ownCostUsd":
+            return for_excel(columns, rows)
+        paid = [row | {"companyCostUsd": row["costUsd"] - row["ownCostUsd"]} for row in rows]
+        return for_excel((*columns[:-1], "companyCostUsd", "ownCostUsd"), paid)
 
     return Page(await _read(call, sheet), _CSV)
 

@@ -6,57 +6,13 @@ import re
 import time
 from datetime import UTC, datetime, timedelta
 
-import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
-from proxy.app.admin.console import console_link
-from tests.support.blocks import ask, human, marked, say
-from tests.support.browser import browser_page
+from tests.support.blocks import ask, human
+from tests.support.console import HOSTILE, TEAM, search, turn, visit
 from tests.support.proxies import ADMIN_TOKEN, eventually
-
-TEAM = """
-server.ledger = "seamline.db"
-providers.anthropic = {base_url = "${UP}", api_key = "upstream-secret", first_party = true}
-keys.ana = {key = "caller-secret", team = "payments", budget_usd = 200}
-keys.ben = {key = "bens-secret", team = "=search"}
-"""
-HOSTILE = [
-    "<img src=x onerror=alert(1)>",
-    "\"'></a><script>alert(1)</script>",
-    "a&key=ben#/keys?%zz",
-    "__proto__",
-    "x" * 90,
-]
-
-
-@pytest.fixture
-async def team(serve, simulator):
-    return await serve(simulator, config=TEAM)
-
-
-@pytest.fixture
-async def page(stack):
-    return await stack.enter_async_context(browser_page(timezone_id="Asia/Tokyo"))
-
-
-async def visit(page, proxy, view=""):
-    await page.goto(console_link(proxy.url, ADMIN_TOKEN))
-    await expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-    if view:
-        await page.get_by_role("link", name=view, exact=True).click()
-
-
-async def turn(proxy, session, prompt="Go", system="Rules. ", key="caller-secret", **fields):
-    request = ask(human("Start"), human(marked(say(prompt))), system=[marked(say(system * 2000))], **fields)
-    return await proxy.post(request, x_claude_code_session_id=session, x_api_key=key)
-
-
-async def search(page, **fields):
-    for name, value in fields.items():
-        await page.locator(f"[name={name}]").fill(value)
-    await page.get_by_role("button", name="Search").click()
 
 
 async def test_the_link_signs_in_and_the_token_shows_nowhere(spawn, page):
@@ -74,7 +30,7 @@ async def test_the_link_signs_in_and_the_token_shows_nowhere(spawn, page):
 
 async def test_signing_in_by_hand_leads_to_the_view_in_the_url_and_tabs_share_it(team, page):
     await page.goto(f"{team.url}/console#/keys")
-    await page.get_by_label("Admin token").fill("wrong")
+    await page.get_by_label("Token or key").fill("wrong")
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("alert")).to_contain_text("That token was refused")
     await page.keyboard.type(f"{ADMIN_TOKEN}\n")
@@ -83,7 +39,7 @@ async def test_signing_in_by_hand_leads_to_the_view_in_the_url_and_tabs_share_it
     await other.goto(f"{team.url}/console/#/sessions")
     await expect(other.get_by_text("No sessions yet")).to_be_visible()
     await other.get_by_role("button", name="Sign out").click()
-    await expect(page.get_by_label("Admin token")).to_be_visible()
+    await expect(page.get_by_label("Token or key")).to_be_visible()
 
 
 async def test_an_agent_that_died_at_about_three_is_found_and_explained(team, page):
@@ -98,7 +54,7 @@ async def test_an_agent_that_died_at_about_three_is_found_and_explained(team, pa
         await turn(team, session, prompt, key=key)
     await visit(page, team, "Sessions")
     await expect(page.locator("tbody tr")).to_have_count(3)
-    await search(page, key="ana", day=f"{three_in_tokyo:%Y-%m-%d}", time="15:00")
+    await search(page, name="Ana", day=f"{three_in_tokyo:%Y-%m-%d}", time="15:00")
     await expect(page.locator("tbody tr")).to_have_count(1)
     await page.get_by_role("link", name="the-one").click()
     for words in ("Ended on an error at 15:04", "The prompt asked for this failure.", "What to do"):
@@ -116,11 +72,13 @@ async def test_an_id_leads_to_its_turn_and_the_keyboard_to_the_next(team, page):
         await expect(page.locator(".turn h2")).to_have_text("Turn 1 of 2")
     await page.locator(".plot").press("ArrowRight")
     await expect(page.locator(".tooltip")).to_contain_text("Cache miss: system changed")
-    await expect(page.locator(".turn")).to_contain_text(re.compile(r"system prompt changed.*\$0\.\d+ lost.*system\.0"))
+    await expect(page.locator(".turn")).to_contain_text(
+        re.compile(r"The client changed system\.0, which cost \$0\.\d+")
+    )
     await eventually(lambda: first.headers["seamline-request-id"] not in page.url)
     await page.reload()
     await expect(page.locator(".turn h2")).to_have_text("Turn 2 of 2")
-    await page.get_by_role("link", name="← Sessions").click()
+    await page.get_by_role("link", name="Sessions", exact=True).click()
     await search(page, q="0a1b")
     await expect(page.locator("tbody a")).to_have_text(["0a1b2c3d-session"])
 
@@ -135,7 +93,7 @@ async def test_finance_downloads_last_month_by_team(team, page):
         team.runtime.clock = lambda moment=moment: moment
         await turn(team, "s", key=key)
     await visit(page, team, "Report")
-    await expect(page.locator("tfoot td").nth(2)).to_have_text("2")
+    await expect(page.locator("tfoot [data-title=Requests]")).to_have_text("2")
     async with page.expect_download() as started:
         await page.get_by_role("button", name="Download CSV").click()
     download = await started.value
@@ -149,7 +107,7 @@ async def test_a_key_is_created_edited_and_revoked(team, page):
     await page.get_by_role("button", name="New key").click()
     await page.get_by_label("Name").fill("ana")
     await page.keyboard.press("Enter")
-    await expect(page.locator("dialog .alert")).to_contain_text("ana")
+    await expect(page.locator("dialog .mistake")).to_contain_text("ana")
     await page.get_by_label("Name").fill("cleo")
     await page.get_by_label("Budget ($)", exact=True).fill("12.5")
     await page.get_by_label("Models").fill("claude-opus-*, claude-haiku-*")
@@ -213,7 +171,7 @@ async def test_a_session_of_two_thousand_turns_is_whole_and_a_small_page(serve, 
 async def test_loading_and_failure_are_shown_and_can_be_retried(team, page):
     await visit(page, team)
     held = []
-    await page.route("**/api/keys", lambda route: held.append(route), times=1)
+    await page.route("**/api/keys?*", lambda route: held.append(route), times=1)
     await page.get_by_role("link", name="Keys").click()
     await expect(page.get_by_role("status", name="Loading")).to_be_visible()
     await (await eventually(lambda: held))[0].abort()

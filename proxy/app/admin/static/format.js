@@ -12,7 +12,7 @@ export const DAY = 86_400_000;
 const cents = dollars();
 const fractionOfACent = dollars({ maximumSignificantDigits: 2 });
 
-export const usd = (amount) => (amount > 0 && amount < 0.01 ? fractionOfACent : cents)(amount);
+export const usd = (amount) => (amount > 1e-10 && amount < 0.01 ? fractionOfACent : cents)(amount);
 export const roundUsd = dollars({ notation: "compact", maximumSignificantDigits: 3 });
 export const whole = number();
 export const compact = number({ notation: "compact", maximumSignificantDigits: 3 });

@@ -27,7 +27,10 @@ export function later(promise, render) {
   promise
     .then(render)
     .catch((error) => failure(error))
-    .then((content) => fill(box, content));
+    .then((content) => {
+      fill(box, content);
+      dispatchEvent(new Event("part-drawn"));
+    });
   return box;
 }
 
@@ -40,19 +43,26 @@ const failure = (error) =>
     h("button", { onclick: refresh }, "Try again"),
   );
 
-/** A listener that disables its button while `work` runs, and puts any error's words in `alert`. */
+/** A listener that ignores its button while `work` runs, and puts any error's words in `alert`. */
 export const attempt = (alert, work) => async (event) => {
   event.preventDefault();
   const button = event.submitter ?? event.currentTarget;
-  button.disabled = true;
+  if (button.ariaDisabled) return;
+  button.ariaDisabled = "true"; // a button that is really disabled loses the focus
   fill(alert);
   try {
     await work(event);
   } catch (error) {
     fill(alert, error.message).scrollIntoView({ block: "nearest" });
   }
-  button.disabled = false;
+  button.ariaDisabled = null;
 };
+
+/** Says something that outlasts its dialog. It stays until it is dismissed or replaced. */
+export function notice(text) {
+  const box = document.querySelector("#notices");
+  fill(box, h("div.card", h("p", text), h("button.quiet", { onclick: () => fill(box) }, "Dismiss")));
+}
 
 export const alertLine = () => h("p.alert", { role: "alert" });
 
@@ -64,12 +74,15 @@ export const tabs = (label, options) =>
     options.map(([text, href, isChosen]) => h("a", { href, "aria-current": isChosen && "true" }, text)),
   );
 
-/** Each column is `[title, cell, classes]`. `.number` aligns it right, and `.wide` hides it on a phone. */
+/**
+ * Each column is `[title, cell, classes]`. `.number` aligns it right. On a phone a row is a block of labelled
+ * cells, in which `.whole` takes a whole line.
+ */
 export function table(columns, rows, footer) {
   const line = (row) =>
     h(
       "tr",
-      columns.map(([, cell, classes = ""]) => h(`td${classes}`, cell(row))),
+      columns.map(([title, cell, classes = ""]) => h(`td${classes}`, { "data-title": title }, cell(row))),
     );
   const titles = columns.map(([title, , classes = ""]) => h(`th${classes}`, { scope: "col" }, title));
   const parts = [h("thead", h("tr", titles)), h("tbody", rows.map(line)), footer && h("tfoot", line(footer))];
@@ -79,11 +92,17 @@ export function table(columns, rows, footer) {
 export const meter = (share, tone = "good") =>
   h(`div.meter.${tone}`, h("div", { style: { width: `${Math.min(share, 1) * 100}%` } }));
 
-/** Bars, longest first. Each item is `{label, value}`. */
+/** Bars, longest first. Each item is `{label, value, note}`. */
 export function ranking(items, format, tone) {
   const sorted = items.toSorted((a, b) => b.value - a.value);
-  const line = ({ label, value }) =>
-    h("li", h("span.name", label), h("b", format(value)), meter(value / sorted[0].value || 0, tone));
+  const line = ({ label, value, note }) =>
+    h(
+      "li",
+      h("span.name", label),
+      h("b", format(value)),
+      meter(value / sorted[0].value || 0, tone),
+      note && h("small", note),
+    );
   return firstFew(h("ul.ranking"), sorted, line, 6);
 }
 

@@ -1,7 +1,8 @@
 // A view and its settings live in the URL's fragment, as `#/sessions?key=ci`, so each can be linked to.
 
+/** An empty value is kept, since `team=` asks for what has no team. */
 export function queryString(values) {
-  const given = Object.entries(values).filter(([, value]) => value != null && value !== "");
+  const given = Object.entries(values).filter(([, value]) => value != null);
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
@@ -12,8 +13,14 @@ export function currentRoute() {
   return { view: view || "overview", settings: Object.fromEntries(new URLSearchParams(query)) };
 }
 
+/** Changes the URL to one that means what is already shown. */
+export const rewrite = (view, settings) => history.replaceState(null, "", link(view, settings));
+
+/** Where clients reach Seamline. */
+export const baseUrl = () => new URL("..", location).href.slice(0, -1);
+
 /** Draws the current view again, with fresh data. */
-export const refresh = () => dispatchEvent(new Event("hashchange"));
+export const refresh = () => void dispatchEvent(new Event("hashchange"));
 
 export function go(view, settings) {
   if (location.hash === link(view, settings)) refresh();

@@ -1,104 +1,147 @@
-// Creating, editing and revoking a key. The server checks every value, and its words are shown as they come.
+// Creating, editing, rotating and revoking a key. A write names the version that the reader saw, so none is overwritten.
 
-import { call } from "../api.js";
+import { call, get, json } from "../api.js";
 import { fill, h } from "../dom.js";
-import { alertLine, attempt, closeButton, dialog, field, select } from "../parts.js";
-import { refresh } from "../route.js";
-
-const PERIODS = ["month", "week", "day"].map((period) => [period, `Each ${period}`]);
-const DOLLARS = { type: "number", min: 0, step: "any", placeholder: "No limit" };
-const COUNT = { type: "number", min: 1, placeholder: "No limit" };
+import { usd } from "../format.js";
+import { alertLine, attempt, closeButton, dialog, field, notice } from "../parts.js";
+import { baseUrl, refresh } from "../route.js";
+import { inForce, otherLimits } from "./budget.js";
+import { clearMistakes, differences, Mistake, readName, settingsForm, showAtField } from "./key-form.js";
 
 const path = (name) => `keys/${encodeURIComponent(name)}`;
 
-function inputs(key) {
-  const input = (name, attributes) => h("input", { name, value: key[name], ...attributes });
-  return [
-    field("Team", input("team", { placeholder: "None" })),
-    field("Expires", input("expires", { type: "date", value: key.expires?.slice(0, 10) })),
-    field("Budget ($)", input("budgetUsd", DOLLARS)),
-    field("Budget period", select("budgetPeriod", PERIODS, key.budgetPeriod)),
-    field("Session budget ($)", input("sessionBudgetUsd", DOLLARS)),
-    field("Requests at once", input("maxStreams", COUNT)),
-    field("Requests a minute", input("requestsPerMinute", COUNT)),
-    field("Tokens a minute", input("tokensPerMinute", COUNT)),
-    field(
-      "Models",
-      input("models", { value: key.models?.join(", "), placeholder: "All" }),
-      "Such as claude-sonnet-*, claude-haiku-*",
-    ),
-    h(
-      "label.check",
-      h("input", { name: "ownCredential", type: "checkbox", checked: Boolean(key.ownCredential) }),
-      "Brings their own subscription or API key",
-    ),
-  ];
-}
-
-/** The form as the API's fields. A blank is `null`, which clears one. */
-function read(form) {
-  function valueOf({ name, type, value, checked }) {
-    if (type === "checkbox") return checked;
-    if (!value.trim()) return null;
-    if (name === "models") return value.split(/[\s,]+/).filter(Boolean);
-    return type === "number" ? Number(value) : value.trim();
-  }
-  return Object.fromEntries([...form.elements].filter(({ name }) => name).map((input) => [input.name, valueOf(input)]));
-}
-
-/** `save` gets only the fields that were changed, so that the rest keep the form they have in the config file. */
+/** `save` may resolve to a function, which runs once the dialog has closed. */
 function formDialog(title, content, button, save) {
   const alert = alertLine();
-  const onsubmit = attempt(alert, () => {
-    const changes = Object.entries(read(form)).filter(([name, value]) => String(value) !== String(before[name]));
-    return save(Object.fromEntries(changes));
+  let isSending = false;
+  const onsubmit = attempt(alert, async () => {
+    clearMistakes(form);
+    isSending = true;
+    try {
+      const then = await save();
+      isSending = false;
+      if (!box.open) notice(`${title.replace(/\?$/, "")}: this was done after all.`);
+      box.close();
+      refresh();
+      then?.();
+    } catch (error) {
+      if (!box.open) notice(`${title.replace(/\?$/, "")}: ${error.message}`);
+      else if (!showAtField(form, error)) throw error;
+    } finally {
+      isSending = false;
+    }
   });
-  const form = h("form", { onsubmit }, content, alert, h("div.actions", closeButton("Cancel"), button));
-  const before = read(form);
-  dialog(title, form);
+  const actions = h("div.actions", closeButton("Cancel"), button);
+  const form = h("form", { onsubmit, novalidate: true }, content, alert, actions);
+  const box = dialog(title, form);
+  box.addEventListener("close", () => {
+    if (isSending)
+      notice("The change had already been sent, and may still be made. Closing the dialog cannot undo it.");
+  });
 }
 
-export function createKey(existing) {
-  const name = field("Name", h("input", { name: "name", required: true, pattern: ".*\\S.*", autocomplete: "off" }));
-  const content = [
-    !existing.length && h("p.note", "This is the first key. From now on, callers without one are refused."),
-    name,
-    h("div.fields", inputs({})),
-  ];
-  formDialog("New key", content, h("button.primary", "Create key"), async ({ name, ...body }) => {
-    const response = await call("PUT", path(name), { body, headers: { "if-none-match": "*" } });
-    const { key } = await response.json();
+/** A writer for one key. After a refusal it says what changed, and a second try is against that. */
+function writer(key, etag, onChanged) {
+  return async (method, suffix = "", body = undefined) => {
+    try {
+      return await json(await call(method, path(key.name) + suffix, { body, headers: { "if-match": etag } }));
+    } catch (error) {
+      if (error.status !== 412) throw error;
+    }
     refresh();
-    showSecret(name, key, body.ownCredential);
+    const answer = await call("GET", path(key.name)).catch((error) => {
+      throw error.status === 404 ? new Error("This key has changed: it has been revoked. Nothing was saved.") : error;
+    });
+    const present = await json(answer);
+    const changes = differences(key, present).join("; ") || "it has a new secret";
+    [key, etag] = [present, answer.headers.get("etag").replace(/^W\//, "")]; // a proxy that compresses weakens it
+    onChanged?.(present);
+    throw new Error(`This key has changed: ${changes}. Nothing was saved. Check it, and try again.`);
+  };
+}
+
+export function createKey() {
+  const name = h("input", { name: "name", autocomplete: "off" });
+  const settings = settingsForm({});
+  const [firstNote, nameHint] = [h("p.note", { hidden: true }), h("span")];
+  function advise({ needsKey, issuers = [] }) {
+    fill(firstNote, "This is the first key. From now on, callers without one are refused.").hidden = needsKey;
+    if (issuers.length) fill(nameHint, `A name such as ${issuers[0]}:NAME overrides that person's settings.`);
+  }
+  get("me").then(advise, () => {}); // saving reports a failure
+  const content = [firstNote, field("Name", name, nameHint), settings.element];
+  formDialog("New key", content, h("button.primary", "Create key"), async () => {
+    const [url, body] = [path(readName(name.value)), settings.changes()];
+    const answer = await call("PUT", url, { body, headers: { "if-none-match": "*" } }).catch((error) => {
+      throw error.status === 412 ? new Mistake("name", error.message) : error;
+    });
+    const made = await json(answer);
+    return () => (made.key ? showSecret(made) : notice(`${made.name} signs in as before. ${limitsOf(made)}`));
   });
 }
 
-function showSecret(name, secret, hasOwnCredential) {
-  const credential = hasOwnCredential
-    ? `ANTHROPIC_CUSTOM_HEADERS="seamline-key: ${secret}"`
-    : `ANTHROPIC_AUTH_TOKEN=${secret}`;
-  const text = `export ANTHROPIC_BASE_URL=${new URL("..", location).href.slice(0, -1)}\nexport ${credential}`;
+function limitsOf(made) {
+  const key = inForce(made);
+  const budget = key.budgetUsd == null ? "No budget" : `${usd(key.budgetUsd)} a ${key.budgetPeriod ?? "month"}`;
+  return `Limits: ${[budget, ...otherLimits(key), ...(key.disabled ? ["Disabled"] : [])].join(" · ")}`;
+}
+
+function showSecret(made) {
+  const credential = made.ownCredential
+    ? `ANTHROPIC_CUSTOM_HEADERS="seamline-key: ${made.key}"`
+    : `ANTHROPIC_AUTH_TOKEN=${made.key}`;
+  const text = `export ANTHROPIC_BASE_URL=${baseUrl()}\nexport ${credential}`;
   const alert = alertLine();
-  const copy = h("button.primary", { autofocus: true }, "Copy"); // or a second Enter would close it, and lose the key
+  const copy = h("button.primary", "Copy");
   copy.onclick = attempt(alert, () => navigator.clipboard.writeText(text).then(() => fill(copy, "Copied")));
-  dialog(
-    `The key for ${name}`,
+  const box = dialog(
+    `The key for ${made.name}`,
     h("p", "Hand these lines to its user. Seamline keeps only a hash, so this is the one time that the key is shown."),
-    h("code.block.secret", text),
+    // The focus begins here, since a second Enter on Done would lose the key.
+    h("code.block.secret", { tabindex: 0, autofocus: true }, text),
+    h("p.limits", limitsOf(made)),
     alert,
     h("div.actions", closeButton("Done"), navigator.clipboard && copy), // browsers have no clipboard on plain HTTP
   );
+  function stay(event) {
+    event.preventDefault();
+    fill(alert, "This key cannot be shown again. Copy it, and then choose Done.");
+  }
+  box.classList.add("keeps");
+  box.addEventListener("cancel", stay);
+  // Browsers let a page refuse only the first cancel, so the key itself is stopped too.
+  box.addEventListener("keydown", (event) => event.key === "Escape" && stay(event));
 }
 
-export function editKey(key) {
-  formDialog(`Edit ${key.name}`, h("div.fields", inputs(key)), h("button.primary", "Save"), (body) =>
-    call("PATCH", path(key.name), { body }).then(refresh),
-  );
+/** Only changed fields are sent, so that the rest keep the form that they have in the config file. */
+export function editKey(key, etag) {
+  const settings = settingsForm(key);
+  const write = writer(key, etag, settings.rebase);
+  formDialog(`Edit ${key.name}`, settings.element, h("button.primary", "Save"), async () => {
+    await write("PATCH", "", settings.changes());
+  });
 }
 
-export function revokeKey({ name }) {
-  const warning = h("p", "Its next request is refused, and it cannot be restored. What it spent stays in the ledger.");
-  formDialog(`Revoke ${name}?`, warning, h("button.primary.danger", "Revoke key"), () =>
-    call("DELETE", path(name)).then(refresh),
-  );
+export function rotateKey(key, etag) {
+  const write = writer(key, etag);
+  const warning = h("p", "It gets a new secret, and the old one is refused at once. Its settings and spend stay.");
+  formDialog(`Rotate ${key.name}?`, warning, h("button.primary", "Rotate key"), async () => {
+    const made = await write("POST", "/rotate");
+    return () => showSecret(made);
+  });
+}
+
+export function revokeKey(key, etag) {
+  const write = writer(key, etag);
+  const [verb, noun, warning] = key.issuer
+    ? [
+        "Delete",
+        "override",
+        `This shuts nobody out: the person goes back to the settings of ${key.issuer}. To refuse them, edit it and choose Disabled.`,
+      ]
+    : ["Revoke", "key", "Its next request is refused, and it cannot be restored. What it spent stays in the ledger."];
+  formDialog(`${verb} ${key.name}?`, h("p", warning), h("button.primary.danger", `${verb} ${noun}`), async () => {
+    const { note } = await write("DELETE");
+    return () => note && notice(note);
+  });
 }

@@ -1,28 +1,33 @@
 // Client keys: what each has spent of its budget, and what else limits it.
 
-import { get } from "../api.js";
+import { get, mayWrite, usage } from "../api.js";
 import { h } from "../dom.js";
-import { compact, usd, utcDate, utcDay } from "../format.js";
-import { badge, empty, heading, later, meter, table } from "../parts.js";
-import { link } from "../route.js";
-import { createKey, editKey, revokeKey } from "./key-dialogs.js";
-
-const NEARLY_SPENT = 0.9; // as in the alert
+import { DAY, usd } from "../format.js";
+import { badge, empty, heading, later, table } from "../parts.js";
+import { total } from "../sums.js";
+import { budgetTone, expiry, inForce, otherLimits, spending } from "./budget.js";
+import { createKey, editKey, revokeKey, rotateKey } from "./key-dialogs.js";
+import { sessionsBehind } from "./sessions.js";
 
 export function keys() {
-  const listing = get("keys");
-  const onclick = () =>
-    listing.then(
-      (known) => createKey(known.keys),
-      () => createKey([]),
-    );
   return [
-    heading("Keys", "Who may call, and how much they may spend.", h("button.primary", { onclick }, "New key")),
+    heading(
+      "Keys",
+      "Who may call, and how much they may spend.",
+      mayWrite() && h("button.primary", { onclick: createKey }, "New key"),
+    ),
     h(
-      "div.card.flush.listing",
-      later(listing, (known) => (known.keys.length ? table(COLUMNS, known.keys) : noKeys())),
+      "div.card.flush",
+      later(load(), (listing) => (listing.keys.length ? table(columns(listing), listing.keys) : noKeys())),
     ),
   ];
+}
+
+async function load() {
+  const listing = await get("keys", { etags: true });
+  if (!listing.keys.some((key) => inForce(key).ownCredential)) return { ...listing, days: [] };
+  const since = new Date(Date.now() - 31 * DAY).toISOString().slice(0, 10);
+  return { ...listing, days: await usage("key,day", { since }).catch(() => []) }; // keys outlast the ledger
 }
 
 const noKeys = () =>
@@ -31,52 +36,47 @@ const noKeys = () =>
     "Give each person or job a key to see their spend and cap it. Once one exists, every caller needs one.",
   );
 
-const shareSpent = ({ spentUsd, budgetUsd }) => (budgetUsd > 0 ? spentUsd / budgetUsd : 1);
-// A date means its start, and a time with no zone is UTC.
-const expiry = ({ expires }) =>
-  Date.parse(/:\d\d(\.\d+)?$/.test(expires) && !/[+-]\d\d:\d\d$/.test(expires) ? `${expires}Z` : expires);
-const hasExpired = (key) => expiry(key) <= Date.now();
-const tone = (share) => (share >= 1 ? "error" : share >= NEARLY_SPENT ? "warn" : "good");
-
-function spend(key) {
-  const { spentUsd, budgetUsd, budgetPeriod, resetsAt } = key;
-  if (spentUsd == null) return h("small", "Unknown while the ledger is down");
-  if (budgetUsd == null) return [h("b", usd(spentUsd)), h("small", `This ${budgetPeriod}, with no budget`)];
-  return [
-    h("b", usd(spentUsd)),
-    ` of ${usd(budgetUsd)}`,
-    meter(shareSpent(key), tone(shareSpent(key))),
-    h("small", `This ${budgetPeriod}`, resetsAt && `, until ${utcDay(resetsAt)}`),
-  ];
+function periodStart({ resetsAt, budgetPeriod }) {
+  const start = new Date(resetsAt);
+  if (budgetPeriod === "week" || budgetPeriod === "day")
+    start.setUTCDate(start.getUTCDate() - (budgetPeriod === "week" ? 7 : 1));
+  else start.setUTCMonth(start.getUTCMonth() - 1);
+  return start.toISOString();
 }
 
 function status(key) {
-  if (hasExpired(key)) return badge("plain", "Expired");
-  const level = key.budgetUsd == null ? "good" : tone(shareSpent(key));
-  return badge(level, { good: "Active", warn: "Nearly spent", error: "Budget spent" }[level]);
+  if (key.disabled) return badge("plain", "Disabled");
+  if (expiry(key) <= Date.now()) return badge("plain", "Expired");
+  const tone = budgetTone(key);
+  if (tone === "error" && key.ownCredential) return badge("warn", "Own credential only");
+  return badge(tone, { good: "Active", warn: "Nearly spent", error: "Budget spent" }[tone]);
 }
 
-const limits = (key) =>
-  [
-    key.sessionBudgetUsd != null && `${usd(key.sessionBudgetUsd)} a session`,
-    key.requestsPerMinute && `${compact(key.requestsPerMinute)} requests a minute`,
-    key.tokensPerMinute && `${compact(key.tokensPerMinute)} tokens a minute`,
-    key.maxStreams && `${key.maxStreams} at once`,
-    key.models?.join(", "),
-    key.providers && `Only ${key.providers.join(", ")}`,
-    key.ownCredential && "Own credential",
-    key.expires && `Expires ${utcDate(expiry(key))}`,
+function columns({ etags, days }) {
+  const daysOf = Map.groupBy(days, (row) => row.key);
+  function name(key) {
+    const href = sessionsBehind({ key: key.name, since: periodStart(key) });
+    return [h("a.name", { href }, key.name), h("small.name", key.team), key.issuer && h("small", "Override")];
+  }
+  function spend(key) {
+    const firstDay = periodStart(key).slice(0, 10);
+    const own = total(daysOf.get(key.name)?.filter(({ day }) => day >= firstDay) ?? [], "ownCostUsd");
+    return [spending(key), own > 0 && h("small", `Besides ${usd(own)} on their own credential`)];
+  }
+  function actions(key) {
+    const button = (selector, label, open) =>
+      h(selector, { "aria-label": `${label} ${key.name}`, onclick: () => open(key, etags[key.name]) }, label);
+    return [
+      button("button.quiet", "Edit", editKey),
+      !key.issuer && button("button.quiet", "Rotate", rotateKey),
+      button("button.quiet.danger", key.issuer ? "Delete" : "Revoke", revokeKey),
+    ];
+  }
+  return [
+    ["Key", (key) => name(inForce(key))],
+    ["Spend", (key) => spend(inForce(key)), ".budget.whole"],
+    ["Status", (key) => status(inForce(key))],
+    ["Other limits", (key) => h("small", otherLimits(inForce(key)).join(" · ") || "None")],
+    mayWrite() && ["Actions", actions, ".number.whole"],
   ].filter(Boolean);
-
-const actions = (key) => [
-  h("button.quiet", { "aria-label": `Edit ${key.name}`, onclick: () => editKey(key) }, "Edit"),
-  h("button.quiet.danger", { "aria-label": `Revoke ${key.name}`, onclick: () => revokeKey(key) }, "Revoke"),
-];
-
-const COLUMNS = [
-  ["Key", ({ name, team }) => [h("a.name", { href: link("sessions", { key: name }) }, name), h("small.name", team)]],
-  ["Spend", spend, ".budget"],
-  ["Status", status],
-  ["Other limits", (key) => h("small", limits(key).join(" · ") || "None"), ".wide"],
-  ["Actions", actions, ".number"],
-];
+}

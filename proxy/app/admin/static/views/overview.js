@@ -1,168 +1,191 @@
-// The whole team over some days: what it spent, what the cache saved and lost, and how the upstreams fared.
+// The whole team, or one developer, over some days: what was spent, and what the cache saved and lost.
 
-import { get, glossary, usage } from "../api.js";
+import { get, glossary, isDeveloper, mayWrite, me, report, usage } from "../api.js";
 import { stackedBars } from "../chart.js";
 import { h } from "../dom.js";
-import { reasonFinding } from "../findings.js";
-import { compact, DAY, duration, percent, plural, roundUsd, usd, utcDate, utcDay, whole, words } from "../format.js";
-import { badge, card, empty, firstFew, heading, later, ranking, stat, tabs } from "../parts.js";
-import { link } from "../route.js";
-import { hitRatio, total, totalsBy } from "../sums.js";
+import { nothingCached } from "../findings.js";
+import { compact, DAY, percent, plural, roundUsd, usd, utcDate, utcDay, whole, words } from "../format.js";
+import { card, empty, heading, later, ranking, stat, tabs } from "../parts.js";
+import { baseUrl, link } from "../route.js";
+import { cachesNothing, companyCost, hitRatio, total, totalsBy } from "../sums.js";
+import { ownBudgets } from "./budget.js";
+import { savings } from "./savings.js";
+import { sessionsBehind } from "./sessions.js";
+import { explanation } from "./turn.js";
+import { upstreamCards } from "./upstreams.js";
 
 const SPANS = { 1: "Today", 7: "7 days", 30: "30 days", 90: "90 days" };
-const GROUPS = ["key", "team", "model"];
 const MOST_SERIES = 6;
+const GOLDEN_ANGLE = 137.5;
 
 export function overview(settings) {
+  const groups = isDeveloper() ? ["model", "provider"] : ["key", "team", "model"];
   const days = Object.hasOwn(SPANS, settings.days) ? settings.days : "30";
-  const by = GROUPS.includes(settings.by) ? settings.by : "key";
+  const by = groups.includes(settings.by) ? settings.by : groups[0];
+  const misses = settings.misses === "where" ? "where" : "cause";
   const start = (Math.floor(Date.now() / DAY) + 1 - days) * DAY;
   const dates = Array.from({ length: days }, (_, index) => new Date(start + index * DAY).toISOString().slice(0, 10));
   const span = { since: new Date(start).toISOString() };
-  const choose = (change) => link("overview", { days, by, ...change });
+  const behind = (filters, ...label) => h("a", { href: sessionsBehind({ ...filters, ...span }) }, label);
+  function choice(label, name, options) {
+    const chosen = { days, by, misses };
+    const href = (value) => link("overview", { ...chosen, [name]: value });
+    return tabs(
+      label,
+      options.map(([value, text]) => [text, href(value), value === chosen[name]]),
+    );
+  }
+  const spendBy = (rows, name) => card(`Spend by ${name}`, null, spendRanking(rows, name, behind));
 
-  const daily = usage(`day,${by}`, span);
-  const spend = usage("key,model", span);
-  const causes = Promise.all([usage("cause", span), glossary()]);
-  const events = Promise.all([get("events", span), glossary()]);
-  const groupTabs = tabs(
-    "Group by",
-    GROUPS.map((name) => [words(name), choose({ by: name }), name === by]),
-  );
-  const keyLink = (key) => h("a", { href: link("sessions", { key }) }, key);
-
-  const page = (rows) => [
-    totals(rows, days),
+  const page = ([rows, everyDay]) => [
+    totals(rows, dates, everyDay[0].day, behind),
+    later(report("savings", { by: "lever,key", ...span }), (account) => savings(account, behind)),
     card(
       "Spend by day",
       "US dollars, by UTC day",
-      later(daily, (all) => spendChart(all, by, dates)),
-      groupTabs,
+      later(Promise.all([usage(`day,${by}`, span), usage(by)]), (found) => spendChart(...found, by, dates)),
+      choice(
+        "Group by",
+        "by",
+        groups.map((name) => [name, words(name)]),
+      ),
     ),
     h(
       "div.columns",
-      card("Spend by key", null, spendRanking(rows, "key", keyLink)),
-      card("Spend by model", null, spendRanking(rows, "model", String)),
-      card("Lost to cache misses", null, later(causes, losses)),
-      card("Repairs and heals", "Requests that the API would have refused", later(events, repairs)),
-      card("Failovers", "By the provider that was given up", later(events, failovers)),
-      card("Targets", "Now, as the worker that answered sees them", later(get("targets"), targets)),
+      (isDeveloper() ? [by] : [by === "team" ? "team" : "key", "model"]).map((name) => spendBy(rows, name)),
+      card(
+        "Lost to cache misses",
+        null,
+        later(Promise.all([usage(misses, span), glossary()]), (found) => losses(...found, misses, rows, behind)),
+        choice("Group misses by", "misses", [
+          ["cause", "Cause"],
+          ["where", "Place"],
+        ]),
+      ),
+      !isDeveloper() && upstreamCards(span, behind),
     ),
   ];
-  for (const early of [daily, causes, events]) early.catch(() => {}); // reported by their cards, if those are drawn
   return [
     heading(
       "Overview",
       days === "1" ? `${utcDate(start)}, UTC` : `${utcDay(start)} to ${utcDate(Date.now())}`,
-      tabs(
-        "Period",
-        Object.entries(SPANS).map(([count, name]) => [name, choose({ days: count }), count === days]),
-      ),
+      choice("Period", "days", Object.entries(SPANS)),
     ),
-    later(spend, (rows) => (rows.length ? page(rows) : firstSteps())),
+    isDeveloper() && later(get("me"), ownBudgets),
+    later(Promise.all([usage("key,team,provider,model", span), usage("day")]), (found) =>
+      found[0].length && found[1].length ? page(found) : later(get("me"), firstSteps),
+    ),
   ];
 }
 
-const firstSteps = () =>
-  h(
+function firstSteps({ needsKey, issuers = [] }) {
+  const wantsKey = needsKey || isDeveloper();
+  const source = mayWrite() ? ["Make one under ", h("a", { href: link("keys") }, "Keys")] : "An admin makes them";
+  const signIn = issuers.length > 0 && `, or use a token from ${issuers.join(" or ")}`;
+  return h(
     "div.card",
     empty(
       "No requests in this period",
+      needsKey && ["Every caller needs a key. ", source, signIn, ". "],
       "Point a client at Seamline, and its spend and sessions appear here.",
-      h("code.block", `ANTHROPIC_BASE_URL=${new URL("..", location).href.slice(0, -1)} claude`),
-      ["To look around with a simulated team, run ", h("code", "seamline demo --console"), "."],
-    ),
-  );
-
-function totals(rows, days) {
-  const [cost, lost] = [total(rows, "costUsd"), total(rows, "lostUsd")];
-  return h(
-    "dl.stats",
-    stat("Spend", usd(cost), days === "1" ? "So far today" : `${usd(cost / days)} a day`),
-    stat("Requests", whole(total(rows, "requests")), `${whole(total(rows, "errors"))} failed`),
-    stat("Cache hit ratio", percent(hitRatio(rows)), `${compact(total(rows, "cacheReadTokens"))} tokens read`),
-    stat(
-      "Lost to cache misses",
-      usd(lost),
-      `${percent(lost / cost || 0)} of spend, in ${plural(total(rows, "misses"), "turn")}`,
+      h("code.block", `ANTHROPIC_BASE_URL=${baseUrl()} ${wantsKey ? "ANTHROPIC_AUTH_TOKEN=YOUR_KEY " : ""}claude`),
+      mayWrite() && ["To look around with a simulated team, run ", h("code", "seamline demo --console"), "."],
     ),
   );
 }
 
-function spendChart(rows, by, dates) {
-  const names = totalsBy(rows, by, "costUsd").flatMap(([name, cost]) => (cost ? [name] : []));
-  if (!names.length) return nothingSpent();
+function totals(rows, dates, firstDay, behind) {
+  const sum = (figure) => total(rows, figure);
+  const [cost, lost] = [sum(companyCost), sum("lostUsd")];
+  const days = dates.filter((date) => date >= firstDay).length;
+  const pace =
+    days > 1 ? `${usd(cost / days)} a day${days < dates.length ? `, over ${days} days` : ""}` : "So far today";
+  const apart = [
+    sum("ownCostUsd") > 0 && h("div", `Besides ${usd(sum("ownCostUsd"))} on own credentials`),
+    sum("unpricedUsd") > 0 && h("div", `About ${usd(sum("unpricedUsd"))} more has no price`),
+  ];
+  const failed = sum("errors") ? behind({ failed: true }, `${whole(sum("errors"))} failed`) : "None failed";
+  return h(
+    "dl.stats",
+    stat("Company's cost", behind({}, usd(cost)), [pace, apart]),
+    stat("Requests", behind({}, whole(sum("requests"))), failed),
+    stat("Cache hit ratio", behind({}, percent(hitRatio(rows))), `${compact(sum("cacheReadTokens"))} tokens read`),
+    stat(
+      "Lost to cache misses",
+      behind({ missed: true }, usd(lost)),
+      `${percent(lost / sum("costUsd") || 0)} of all spend, in ${plural(sum("misses"), "turn")}`,
+    ),
+  );
+}
+
+/** A name's colour follows its rank over all time, so that it is the same in every period. */
+function spendChart(rows, allTime, by, dates) {
+  const names = totalsBy(rows, by, companyCost).flatMap(([name, cost]) => (cost ? [name] : []));
   const named = names.slice(0, MOST_SERIES);
-  const groups = Map.groupBy(rows, (row) => named.indexOf(row[by] ?? null));
-  function series(name, tone, group) {
-    const costs = new Map(totalsBy(group, "day", "costUsd"));
-    return { name, tone, values: dates.map((date) => costs.get(date) ?? 0) };
+  const ranks = totalsBy(allTime, by, companyCost).map(([name]) => name);
+  function series(name, look, group, figure = companyCost) {
+    const costs = new Map(totalsBy(group, "day", figure));
+    return { name, ...look, values: dates.map((date) => costs.get(date) ?? 0) };
   }
-  const rest = names.length > named.length ? [series("All others", "others", groups.get(-1))] : [];
-  return stackedBars({
+  function look(rank) {
+    const hue = 50 + (rank - MOST_SERIES) * GOLDEN_ANGLE;
+    return rank < MOST_SERIES ? { tone: `series-${rank}` } : { colour: `oklch(${rank % 2 ? 0.8 : 0.55} 0.11 ${hue})` };
+  }
+  const groups = Map.groupBy(rows, (row) => named.indexOf(row[by] ?? null));
+  const all = [
+    ...named.map((name, index) => series(name || `No ${by}`, look(ranks.indexOf(name)), groups.get(index))),
+    names.length > named.length && series("All others", { tone: "others" }, groups.get(-1)),
+    total(rows, "ownCostUsd") > 0 && series("On own credentials", { tone: "own" }, rows, "ownCostUsd"),
+  ].filter(Boolean);
+  if (!all.length) return nothingSpent();
+  const chosen = h("p.note.below", "Choose a day to reach its sessions.");
+  function onPick(bar) {
+    const span = { since: `${dates[bar]}T00:00:00Z`, until: new Date(Date.parse(dates[bar]) + DAY).toISOString() };
+    chosen.replaceChildren(h("a", { href: sessionsBehind(span) }, `The sessions of ${utcDate(dates[bar])}`));
+  }
+  const chart = stackedBars({
     label: `Spend by day and ${by}`,
-    series: [...named.map((name, index) => series(name || `No ${by}`, `series-${index}`, groups.get(index))), ...rest],
+    series: all,
     height: 190,
     format: usd,
     axisFormat: roundUsd,
     barLabel: (bar) => utcDay(dates[bar]),
     title: (bar) => utcDate(dates[bar]),
+    onPick,
   });
+  return [chart, chosen];
 }
 
-function spendRanking(rows, by, label) {
-  const spent = totalsBy(rows, by, "costUsd").filter(([, value]) => value);
-  const items = spent.map(([name, value]) => ({ label: name ? label(name) : `No ${by}`, value }));
+function spendRanking(rows, by, behind) {
+  const groups = [...Map.groupBy(rows, (row) => row[by] ?? "")].filter(([, group]) => total(group, "costUsd"));
+  const items = groups.map(([name, group]) => ({
+    label: behind({ [by]: name }, name || `No ${by}`),
+    value: total(group, companyCost),
+    note: total(group, "ownCostUsd") > 0 && `Besides ${usd(total(group, "ownCostUsd"))} on own credentials`,
+  }));
   return items.length ? ranking(items, usd) : nothingSpent();
 }
 
 const nothingSpent = () => empty("Nothing was spent", "No request in this period was billed.");
 
-function losses([rows, sentences]) {
-  const items = totalsBy(
-    rows.filter((row) => row.cause),
-    "cause",
-    "lostUsd",
-  ).map(([cause, value]) => ({
-    label: h("span", { title: sentences.misses[cause]?.what }, words(cause)),
-    value,
-  }));
-  return items.length ? ranking(items, usd, "miss") : empty("No misses", "Every turn read what the one before cached.");
-}
-
-function repairs([events, sentences]) {
-  const codes = [
-    ...events.repairs.map(({ rule, applied, count }) => [applied ? rule : `observed:${rule}`, count]),
-    ...events.heals.flatMap(({ cause, outcome, count }) => (outcome === "healed" ? [[`healed-${cause}`, count]] : [])),
-  ];
-  const items = codes.map(([code, value]) => {
-    const { title, what } = reasonFinding(code, sentences);
-    return { label: h("span", { title: what }, title), value };
+function losses(found, sentences, by, rows, behind) {
+  const missed = found.filter(({ misses }) => misses);
+  const items = missed.map(({ cause, where, lostUsd }) => {
+    const place = where ? behind({ where }, where) : "No edit: expired or unexplained";
+    const title = sentences.misses[cause]?.what;
+    return { label: by === "where" ? place : h("span", { title }, behind({ cause }, words(cause))), value: lostUsd };
   });
-  return items.length ? ranking(items, whole, "repair") : empty("No repairs", "Every transcript was sound.");
-}
-
-function failovers([events]) {
-  const items = events.failovers.map(({ provider, cause, count }) => ({
-    label: `${provider}: ${cause}`,
-    value: count,
-  }));
-  return items.length ? ranking(items, whole, "failover") : empty("No failovers", "No request needed a second target.");
-}
-
-function targets({ targets: all }) {
-  if (!all.length) return empty("No combos", "Name several targets in a combo, and one stands in when another fails.");
-  const line = ({ name, combos, coolingSeconds }) =>
-    h(
-      "li",
-      h("span.name", name),
-      coolingSeconds > 0 ? badge("warn", `Cooling, ${duration(coolingSeconds * 1000)}`) : badge("good", "Ready"),
-      h("small", `In ${combos.length > 3 ? plural(combos.length, "combo") : combos.join(", ")}`),
-    );
-  return firstFew(
-    h("ul.ranking"),
-    all.toSorted((a, b) => b.coolingSeconds - a.coolingSeconds),
-    line,
-    6,
-  );
+  const uncached = rows.filter(cachesNothing);
+  const culprits = uncached
+    .slice(0, 3)
+    .map(({ key, model }) => h("div", behind({ key: key ?? "", model }, key ? `${key} on ${model}` : model)));
+  const finding = uncached.length > 0 && nothingCached(uncached);
+  if (finding && total(rows, "cacheReadTokens")) finding.title = "Some callers cache nothing";
+  const none = total(rows, "misses")
+    ? empty("No places are left", "They are kept for ledger_days.")
+    : empty("No misses", "No turn lost what an earlier one had cached.");
+  return [
+    items.length ? ranking(items, usd, "miss") : !finding && none,
+    finding && h("div.below", explanation({ ...finding, what: [finding.what, culprits] })),
+  ];
 }

@@ -1,14 +1,14 @@
 // A calendar month's spend, to read or to download. It opens on last month, by team.
 
-import { call, usage } from "../api.js";
+import { call, isDeveloper, reportPath, usage } from "../api.js";
 import { h } from "../dom.js";
 import { compact, percent, usd, utcMonth, whole, words } from "../format.js";
-import { alertLine, attempt, card, empty, heading, later, meter, select, table, tabs } from "../parts.js";
-import { go, link } from "../route.js";
-import { hitRatio, total } from "../sums.js";
+import { alertLine, attempt, card, empty, heading, later, select, table, tabs } from "../parts.js";
+import { go, link, rewrite } from "../route.js";
+import { companyCost, hitRatio, total } from "../sums.js";
+import { sessionsBehind } from "./sessions.js";
+import { TOKENS } from "./turn.js";
 
-const GROUPS = ["team", "key", "model", "provider"];
-const SUMMED = ["requests", "inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens", "costUsd", "lostUsd"];
 const MONTHS_OFFERED = 24;
 
 function shift(month, count) {
@@ -17,10 +17,12 @@ function shift(month, count) {
   return date.toISOString().slice(0, 7);
 }
 
-export function report(settings) {
+export function monthlyReport(settings) {
+  const groups = isDeveloper() ? ["model", "provider"] : ["team", "key", "model", "provider"];
   const thisMonth = new Date().toISOString().slice(0, 7);
   const month = /^2\d{3}-(0[1-9]|1[0-2])$/.test(settings.month) ? settings.month : shift(thisMonth, -1);
-  const by = GROUPS.includes(settings.by) ? settings.by : "team";
+  const by = groups.includes(settings.by) ? settings.by : groups[0];
+  rewrite("report", { month, by }); // so that a copied link shows the same month next month
   const span = { since: `${month}-01T00:00:00Z`, until: `${shift(month, 1)}-01T00:00:00Z` };
   const months = new Set([...Array.from({ length: MONTHS_OFFERED }, (_, back) => shift(thisMonth, -back)), month]);
   const alert = alertLine();
@@ -43,40 +45,48 @@ export function report(settings) {
     card(
       `${utcMonth(month)} by ${by}`,
       month === thisMonth && "So far",
-      later(usage(by, span), (rows) =>
-        rows.length ? spendTable(rows, by) : empty("No requests in this month", "Choose another above."),
+      later(usage(by, { ...span, estimates: true }), (rows) =>
+        rows.length ? spendTable(rows, by, span) : empty("No requests in this month", "Choose another above."),
       ),
       tabs(
         "Group by",
-        GROUPS.map((name) => [words(name), link("report", { month, by: name }), name === by]),
+        groups.map((name) => [words(name), link("report", { month, by: name }), name === by]),
       ),
     ),
   ];
 }
 
-function spendTable(rows, by) {
-  const sums = { [by]: "Total", ...Object.fromEntries(SUMMED.map((field) => [field, total(rows, field)])) };
+function spendTable(rows, by, span) {
+  const sums = Object.fromEntries(Object.keys(rows[0]).map((field) => [field, total(rows, field)]));
+  const name = (row) =>
+    row === sums
+      ? "Total"
+      : h("a.name", { href: sessionsBehind({ [by]: row[by] ?? "", ...span }) }, row[by] || `No ${by}`);
+  const money = (title, field) => [title, (row) => usd(row[field]), ".number"];
   const columns = [
-    [words(by), (row) => h("span.name", row[by] || `No ${by}`)],
-    ["Share", (row) => row !== sums && meter(row.costUsd / sums.costUsd || 0), ".budget.wide"],
+    [words(by), name],
+    ["Company's cost", (row) => h("b", usd(companyCost(row))), ".number"],
+    sums.ownCostUsd > 0 && money("On own credentials", "ownCostUsd"),
+    sums.estimatedUsd > 0 && money("Estimated", "estimatedUsd"),
+    sums.unpricedUsd > 0 && money("Unpriced", "unpricedUsd"),
+    money("Lost to misses", "lostUsd"),
     ["Requests", (row) => whole(row.requests), ".number"],
-    ["Input tokens", (row) => compact(row.inputTokens + row.cacheReadTokens + row.cacheWriteTokens), ".number.wide"],
-    ["Output tokens", (row) => compact(row.outputTokens), ".number.wide"],
-    ["Hit ratio", (row) => percent(hitRatio([row])), ".number.wide"],
-    ["Lost to misses", (row) => usd(row.lostUsd), ".number.wide"],
-    ["Cost", (row) => h("b", usd(row.costUsd)), ".number"],
-  ];
-  return table(
-    columns,
-    rows.toSorted((a, b) => b.costUsd - a.costUsd),
-    sums,
-  );
+    ...TOKENS.map(({ name, field }) => [name, (row) => compact(row[field]), ".number"]),
+    ["Hit ratio", (row) => percent(hitRatio([row])), ".number"],
+  ].filter(Boolean);
+  const notes = [
+    sums.ownCostUsd > 0 && "People paid for their own credentials. The CSV's costUsd is both costs together.",
+    sums.estimatedUsd > 0 && "Estimated is the part of the cost for which tokens or a price had to be guessed.",
+    sums.unpricedUsd > 0 && "Unpriced is a guess for models with no price, and is in no other figure.",
+  ].filter(Boolean);
+  const sorted = rows.toSorted((a, b) => companyCost(b) - companyCost(a));
+  return [table(columns, sorted, sums), notes.length > 0 && h("p.note.below", notes.join(" "))];
 }
 
 /** Fetched and then saved, because a plain link could carry the token only in its query string. */
 async function download(by, span, month) {
-  const response = await call("GET", "usage", { query: { by, ...span, format: "csv" } });
-  const href = URL.createObjectURL(await response.blob());
+  const { blob } = await call("GET", reportPath("usage"), { query: { by, ...span, estimates: true, format: "excel" } });
+  const href = URL.createObjectURL(blob);
   h("a", { href, download: `seamline-${month}-by-${by}.csv` }).click();
   URL.revokeObjectURL(href);
 }

@@ -1,125 +1,152 @@
 // One session: its turns as a chart, what went wrong in them, and one turn in full.
 
-import { get, glossary } from "../api.js";
+import { glossary, usage } from "../api.js";
 import { stackedBars } from "../chart.js";
 import { fill, h } from "../dom.js";
-import { findingsOf, KINDS } from "../findings.js";
+import { findingsOf, KINDS, nothingCached } from "../findings.js";
 import { clock, compact, DAY, duration, moment, percent, plural, usd, whole } from "../format.js";
 import { card, empty, firstFew, heading, later, stat, table } from "../parts.js";
-import { link } from "../route.js";
-import { hitRatio, total } from "../sums.js";
+import { currentRoute, link, rewrite } from "../route.js";
+import { cachesNothing, hitRatio, total } from "../sums.js";
+import { isTurn, loadSession } from "./session-rows.js";
+import { lastSearch } from "./sessions.js";
 import { explanation, TOKENS, tokensOf, turnDetails } from "./turn.js";
 
-const [PAGE, MOST_TURNS, MOST_LANES] = [1000, 10_000, 6];
+const MOST_LANES = 6;
 
 export function session(settings) {
   return [
-    h("a.back", { href: link("sessions") }, "← Sessions"),
-    later(Promise.all([load(settings), glossary()]), ([{ rows, isCut }, sentences]) => {
-      if (!rows.length) return empty("No such session", "Its rows may be older than the ledger keeps them.");
-      const turns = rows.map((row, bar) => ({ ...row, ...tokensOf(row), bar, findings: findingsOf(row, sentences) }));
-      return page(turns, settings, isCut);
-    }),
+    h("a.back", { href: lastSearch() }, "← Sessions"),
+    later(Promise.all([loadSession(settings), glossary()]), ([loaded, sentences]) =>
+      loaded.rows.length ? page(loaded, settings, sentences) : notFound(settings.id ?? settings.turn ?? ""),
+    ),
   ];
 }
 
-/** Oldest first. A request that was refused before it was read has no session, and is shown alone. */
-async function load({ id, key, turn }) {
-  if (!id) return { rows: turn ? (await get("requests", { id: turn })).requests : [] };
-  const rows = [];
-  let before;
-  do {
-    const { requests, next } = await get("requests", { session: id, key, limit: PAGE, before });
-    rows.push(...requests);
-    before = next;
-  } while (before && rows.length < MOST_TURNS);
-  return { rows: rows.reverse().sort((a, b) => Date.parse(a.time) - Date.parse(b.time)), isCut: Boolean(before) };
+const notFound = (id) =>
+  h(
+    "div.card",
+    empty(
+      "No such session",
+      ["No session or request has the id ", h("code", id), ". It may be cut short, or older than the ledger keeps. "],
+      h("a", { href: link("sessions", { q: id }) }, "Search for ids that begin so"),
+    ),
+  );
+
+function described({ rows, earlier }, sentences) {
+  let number = earlier;
+  function label(row) {
+    if (isTurn(row)) return `Turn ${whole(++number)}`;
+    return row.renewal ? "Renewal" : row.path.endsWith("/count_tokens") ? "Token count" : "Other call";
+  }
+  return rows.map((row, bar) => ({
+    ...{ ...row, ...tokensOf(row) },
+    ...{ bar, isTurn: isTurn(row), label: label(row), findings: findingsOf(row, sentences) },
+  }));
 }
 
-function page(turns, settings, isCut) {
+function page(loaded, settings, sentences) {
+  const { summaries, ending, isPart } = loaded;
+  const turns = described(loaded, sentences);
   const agents = agentsOf(turns);
-  const details = h("section.card.turn", { "aria-label": "The chosen turn" });
-  let rewrite;
+  const count = Math.max(total(summaries, "turns"), loaded.earlier + turns.filter((turn) => turn.isTurn).length);
+  const details = h("section.card.turn", { "aria-label": "The chosen turn", tabindex: -1 });
+  const address = (turn) => ({ id: settings.id, key: settings.key, turn });
+  // A link changes the URL a moment before the next view is drawn.
+  const isStillHere = () =>
+    details.isConnected && currentRoute().view === "session" && currentRoute().settings.id === settings.id;
+  let timer;
   const chart = turnChart(turns, agents, (bar) => {
-    fill(details, turnDetails(turns[bar], turns.length));
+    fill(details, turnDetails(turns[bar], count));
     // Browsers limit how often the URL may change, and a held arrow key would pass that.
-    clearTimeout(rewrite);
-    const url = link("session", { id: settings.id, key: settings.key, turn: turns[bar].id });
-    rewrite = setTimeout(() => details.isConnected && history.replaceState(null, "", url), 150);
+    clearTimeout(timer);
+    timer = setTimeout(() => isStillHere() && rewrite("session", address(turns[bar].id)), 150);
   });
-  function turnButton({ bar }, label = `Turn ${whole(bar + 1)}`) {
-    const onclick = () => {
-      chart.pick(bar);
-      details.scrollIntoView({ block: "nearest" });
-    };
-    return h("button.link", { onclick }, label);
+  function reveal() {
+    details.scrollIntoView({ block: "nearest" });
+    details.focus({ preventScroll: true });
   }
-  chart.pick(firstChoice(turns, settings).bar);
+  function turnButton({ id }, label) {
+    const turn = turns.find((one) => one.id === id);
+    if (!turn) return h("a", { href: link("session", address(id)) }, "Open that turn");
+    return h("button.link", { onclick: () => (chart.pick(turn.bar), reveal()) }, label ?? turn.label);
+  }
+  const wanted = loaded.asked?.id ?? settings.turn;
+  const chosen = wanted ? turns.find(({ id }) => id === wanted) : firstChoice(turns, ending, settings.at);
+  if (chosen) chart.pick(chosen.bar);
+  else fill(details, empty("Turn not found", "This session has no turn with the id ", h("code", wanted), "."));
+  if (wanted) requestAnimationFrame(reveal);
+  const part = `${whole(turns.length)} of its requests are drawn, from ${moment(turns[0].time)}`;
   return [
-    heading(h("span.id", settings.id ?? settings.turn), summary(turns)),
-    verdict(turns.at(-1), turnButton),
-    totals(turns, agents),
-    card(
-      "Tokens in each turn",
-      isCut ? `Only the latest ${whole(turns.length)} turns` : "Choose a turn to read it",
-      chart,
-    ),
+    heading(h("span.id", settings.id ?? settings.turn), summary(turns, summaries)),
+    ending && verdict(ending, sentences, turnButton),
+    summaries.length > 0 && totals(summaries, turns, agents, count),
+    card("Tokens in each turn", isPart ? part : "Choose a turn to read it", chart),
     h(
       "div.split",
       h(
         "div.later",
-        card("What happened", null, happenings(turns, turnButton)),
-        agents.length > 1 && card("Agents", null, agentTable(agents, turnButton)),
+        card("What happened", isPart && "In the turns that are drawn", happenings(turns, summaries, turnButton)),
+        agents.length > 1 && card("Agents", null, agentTable(agents, settings, turnButton)),
       ),
       details,
     ),
   ];
 }
 
-const errorOf = (turn) => turn.findings.find(({ kind }) => kind === "error");
+const errorOf = (findings) => findings.find(({ kind }) => kind === "error");
 
-/** The turn that was asked for; else the error nearest the time searched for; else the last turn worth a look. */
-function firstChoice(turns, { turn: id, at }) {
+/** The error nearest the time searched for; else the one that ended it; else the last turn worth a look. */
+function firstChoice(turns, ending, at) {
   const distance = ({ time }) => Math.abs(Date.parse(time) - (Number(at) || Date.now()));
-  const failed = turns.filter(errorOf).sort((a, b) => distance(a) - distance(b));
-  return turns.find((turn) => turn.id === id) ?? failed[0] ?? turns.findLast((turn) => turn.cacheMiss) ?? turns.at(-1);
+  const failed = turns.filter(({ findings }) => errorOf(findings)).sort((a, b) => distance(a) - distance(b));
+  const fatal = at ? undefined : failed.find(({ id }) => id === ending?.id);
+  return fatal ?? failed[0] ?? turns.findLast((turn) => turn.cacheMiss) ?? turns.findLast(isTurn) ?? turns.at(-1);
 }
 
-function summary(turns) {
-  const [first, last] = [turns[0], turns.at(-1)];
+function summary(turns, summaries) {
   const distinct = (name) => [...new Set(turns.map((turn) => turn[name]).filter(Boolean))].slice(0, 4).join(", ");
+  const last = turns.findLast((turn) => !turn.renewal) ?? turns.at(-1);
+  const start = Math.min(Date.parse(turns[0].time), ...summaries.map(({ firstTime }) => Date.parse(firstTime)));
+  const end = Math.max(Date.parse(last.time) + last.totalMs, ...summaries.map(({ lastTime }) => Date.parse(lastTime)));
   const facts = [
-    first.key && `Key ${distinct("key")}`,
-    first.team && `Team ${distinct("team")}`,
+    distinct("key") && `Key ${distinct("key")}`,
+    distinct("team") && `Team ${distinct("team")}`,
     distinct("model"),
-    `${moment(first.time)}, for ${duration(Date.parse(last.time) + last.totalMs - Date.parse(first.time))}`,
+    `${moment(start)}, for ${duration(end - start)}`,
   ];
   return facts.filter(Boolean).join(" · ");
 }
 
-function verdict(last, turnButton) {
-  const error = errorOf(last);
-  const title = error && `Ended on an error at ${clock(last.time)}. ${error.title}`;
-  return error && h("section.verdict", explanation({ ...error, title }, turnButton(last)));
+function verdict(ending, sentences, turnButton) {
+  const error = errorOf(findingsOf(ending, sentences));
+  const title = error && `Ended on an error at ${clock(ending.time)}. ${error.title}`;
+  return error && h("section.verdict", explanation({ ...error, title }, turnButton(ending)));
 }
 
-function totals(turns, agents) {
-  const misses = turns.flatMap((turn) => turn.cacheMiss ?? []);
-  const subagents = agents.filter(({ id }) => id).length;
-  const isEstimated = turns.some((turn) => turn.estimated);
+function totals(summaries, turns, agents, count) {
+  const sum = (field) => total(summaries, field);
+  const [subagents, renewals] = [agents.filter(({ id }) => id).length, turns.filter((turn) => turn.renewal).length];
+  const costNotes = [
+    sum("ownCostUsd") > 0 && `${usd(sum("ownCostUsd"))} on the caller's own credential`,
+    turns.some((turn) => turn.estimated && turn.costUsd) && "Partly estimated",
+    sum("unpricedUsd") > 0 && `About ${usd(sum("unpricedUsd"))} more has no price`,
+  ];
+  const company = [subagents && plural(subagents, "subagent"), renewals && plural(renewals, "renewal")].filter(Boolean);
   return h(
     "dl.stats",
-    stat("Cost", usd(total(turns, "costUsd")), isEstimated ? "Partly estimated" : "For all its turns"),
-    stat("Turns", whole(turns.length), subagents ? `With ${plural(subagents, "subagent")}` : "No subagents"),
-    stat("Cache hit ratio", percent(hitRatio(turns)), `${compact(total(turns, "cacheReadTokens"))} tokens read`),
-    stat("Lost to cache misses", usd(total(misses, "lostUsd")), plural(misses.length, "miss", "misses")),
+    stat("Cost", usd(sum("costUsd")), costNotes.filter(Boolean).join(" · ") || "For all its turns"),
+    stat("Turns", whole(count), company.length ? `With ${company.join(" and ")}` : "No subagents"),
+    stat("Cache hit ratio", percent(hitRatio(summaries)), `${compact(sum("cacheReadTokens"))} tokens read`),
+    stat("Lost to cache misses", usd(sum("lostUsd")), plural(sum("misses"), "miss", "misses")),
   );
 }
 
+const agentName = (id) => (id ? `Subagent ${id}` : "Main");
+
 function agentsOf(turns) {
   const groups = [...Map.groupBy(turns, (turn) => turn.agent ?? "")].sort(([a], [b]) => Boolean(a) - Boolean(b));
-  const offset = groups[0][0] ? 1 : 0;
-  return groups.map(([id, own], index) => ({ id, name: id ? `Sub ${index + offset}` : "Main", turns: own }));
+  return groups.map(([id, own]) => ({ id, name: agentName(id), turns: own }));
 }
 
 function turnChart(turns, agents, onPick) {
@@ -129,7 +156,6 @@ function turnChart(turns, agents, onPick) {
   const lanes = agents.slice(0, MOST_LANES).map(({ name, turns: own }) => ({ name, bars: barsOf(own) }));
   const others = agents.slice(MOST_LANES).flatMap((agent) => barsOf(agent.turns));
   if (others.length) lanes.push({ name: "Others", bars: others });
-  const names = new Map(agents.map(({ id, name }) => [id, name]));
   const spansDays = Date.parse(turns.at(-1).time) - Date.parse(turns[0].time) > DAY;
   return stackedBars({
     label: "Tokens in each turn",
@@ -140,32 +166,38 @@ function turnChart(turns, agents, onPick) {
     format: whole,
     axisFormat: compact,
     barLabel: (bar) => (spansDays ? moment : clock)(turns[bar].time),
-    title: (bar) => `Turn ${whole(bar + 1)} · ${names.get(turns[bar].agent ?? "")} · ${usd(turns[bar].costUsd ?? 0)}`,
+    title: (bar) => `${turns[bar].label} · ${agentName(turns[bar].agent)} · ${usd(turns[bar].costUsd ?? 0)}`,
     notes: (bar) => turns[bar].findings.filter(({ kind }) => kind),
     onPick,
   });
 }
 
 /** A mend recurs on every later turn and a client retries an error, so what repeats is told once. */
-function happenings(turns, turnButton) {
+function happenings(turns, summaries, turnButton) {
   const all = turns.flatMap((turn) => turn.findings.filter(({ kind }) => kind).map((finding) => ({ finding, turn })));
   const identity = ({ finding, turn }) => (finding.kind === "miss" ? turn : `${finding.title} ${finding.detail}`);
   const groups = [...Map.groupBy(all, identity).values()];
+  const uncached = summaries.filter(cachesNothing);
+  if (uncached.length) groups.unshift([{ finding: nothingCached(uncached) }]);
   if (!groups.length) return empty("Nothing went wrong", "No miss, repair, heal, failover or error in any turn.");
   function item([{ finding, turn }, ...again]) {
     const repeats = again.length > 0 && ` and ${whole(again.length)} more`;
-    return h("li", explanation(finding, [turnButton(turn), repeats, ` · ${clock(turn.time)}`]));
+    return h("li", explanation(finding, turn && [turnButton(turn), repeats, ` · ${clock(turn.time)}`]));
   }
   return firstFew(h("ol.happenings"), groups, item, 12);
 }
 
-const agentTable = (agents, turnButton) =>
-  table(
-    [
-      ["Agent", ({ name, id, turns }) => [turnButton(turns[0], name), h("small.id", id)]],
-      ["Turns", ({ turns }) => whole(turns.length), ".number"],
-      ["Hit ratio", ({ turns }) => percent(hitRatio(turns)), ".number"],
-      ["Cost", ({ turns }) => usd(total(turns, "costUsd")), ".number"],
-    ],
-    agents,
-  );
+function agentTable(agents, { id: session, key }, turnButton) {
+  const drawn = new Map(agents.map(({ id, turns }) => [id, turns]));
+  function name({ agent }) {
+    const first = drawn.get(agent ?? "")?.[0];
+    return first ? turnButton(first, agentName(agent)) : agentName(agent);
+  }
+  const columns = [
+    ["Agent", name],
+    ["Requests", (row) => whole(row.requests), ".number"],
+    ["Hit ratio", (row) => percent(hitRatio([row])), ".number"],
+    ["Cost", (row) => usd(row.costUsd), ".number"],
+  ];
+  return later(usage("agent", { session, key }), (rows) => table(columns, rows));
+}

@@ -7,9 +7,9 @@ import { badge } from "../parts.js";
 import { total } from "../sums.js";
 
 export const TOKENS = [
-  { name: "Read from cache", tone: "read", kind: "cache_read", field: "cacheReadTokens" },
-  { name: "Written to cache", tone: "written", kind: "cache_write", field: "cacheWriteTokens" },
-  { name: "Uncached", tone: "uncached", kind: "input", field: "inputTokens" },
+  { name: "Cache read", tone: "read", kind: "cache_read", field: "cacheReadTokens" },
+  { name: "Cache write", tone: "written", kind: "cache_write", field: "cacheWriteTokens" },
+  { name: "Uncached input", tone: "uncached", kind: "input", field: "inputTokens" },
   { name: "Output", tone: "output", kind: "output", field: "outputTokens" },
 ];
 
@@ -19,18 +19,24 @@ export function tokensOf({ usage = [] }) {
   return Object.fromEntries(TOKENS.map(({ kind, field }) => [field, total(counts, kind)]));
 }
 
-export const explanation = ({ kind, title, what, detail, cost, advice }, place) =>
+export const explanation = ({ kind, title, verdict, what, detail, advice }, place) =>
   h(
     "div.finding",
     kind ? markIcon(kind) : h("span"),
     h(
       "div",
       h("header", h("h3", title), place && h("span.note", place)),
-      h("p", what, cost && [" ", h("b", `${cost}.`)]),
+      h("p", verdict && [h("b", verdict), " "], what),
       Boolean(detail) && h("code.block", detail),
       advice && h("p.advice", h("b", "What to do: "), advice),
     ),
   );
+
+/** The client's own label names the model that it asked for, which need not be the one that advised. */
+function advisers({ advisedBy, usage = [] }) {
+  const billed = usage.filter(({ role }) => role === "advisor").map(({ provider, model }) => `${provider}/${model}`);
+  return [...new Set(advisedBy ?? billed)].join(", ");
+}
 
 export function turnDetails(turn, count) {
   const tone = turn.outcome === "ok" ? "good" : turn.outcome === "cancelled" ? "plain" : "error";
@@ -41,9 +47,12 @@ export function turnDetails(turn, count) {
     ["Subagent", turn.agent && h("code", turn.agent)],
     ["Path", turn.path !== "/v1/messages" && turn.path],
     ["Model", turn.model],
-    ["Cost", `${usd(turn.costUsd ?? 0)}${turn.estimated ? ", estimated" : ""}`],
+    ["Advised by", advisers(turn)],
+    ["Cost", `${usd(turn.costUsd ?? 0)}${turn.estimated && !turn.unpricedUsd ? ", estimated" : ""}`],
+    ["Unpriced", turn.unpricedUsd && `About ${usd(turn.unpricedUsd)} more, on a model with no price`],
     ...TOKENS.map(({ name, field }) => [name, turn[field] > 0 && `${whole(turn[field])} tokens`]),
     ["Took", `${duration(turn.totalMs)}${firstByte}`],
+    ["Queued", turn.queuedMs && `${duration(turn.queuedMs)}, for the provider's rate limit`],
     ["Client", [turn.userAgent, turn.clientAddress].filter(Boolean).join(" at ")],
     ["Credential", turn.ownCredential && "The caller's own, so it counts against no budget"],
     ["Capture", turn.capture && h("code", turn.capture)],
@@ -52,7 +61,7 @@ export function turnDetails(turn, count) {
   return [
     h(
       "header",
-      h("h2", `Turn ${whole(turn.bar + 1)} of ${whole(count)}`),
+      h("h2", turn.isTurn ? `${turn.label} of ${whole(count)}` : turn.label),
       badge(tone, [turn.status || null, turn.outcome].filter(Boolean).join(" ")),
     ),
     turn.findings.map((finding) => explanation(finding)),
