@@ -1,6 +1,6 @@
 """A batch of rows becomes a few statements: the rows themselves, and what they add to each total."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from operator import add, attrgetter
 from typing import Any
@@ -127,13 +127,19 @@ def _session(parts: Sequence[tuple[Row, bool, Amounts]]) -> tuple[Any, ...]:
 
 
 def _events(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
-    sums: dict[tuple[int, str, tuple[str, ...]], int] = {}
+    # A healthy turn may have the Advisor's decision, so a row only adds its time. Days are worked out for the batch.
+    times: defaultdict[tuple[str, tuple[str, ...], int], list[int]] = defaultdict(list)
     for row in rows:
-        for kind, labels, amount in row.events:
-            if kind in EVENTS:
-                names = row.at // DAY, kind, labels
-                sums[names] = sums.get(names, 0) + amount
-    return [(day, kind, *(*labels, "")[:2], amount) for (day, kind, labels), amount in sums.items()]
+        for event in row.events:
+            if event[0] in EVENTS:
+                times[event].append(row.at)
+    sums: Counter[tuple[Any, ...]] = Counter()
+    for (kind, labels, amount), moments in times.items():
+        first, last = min(moments) // DAY, max(moments) // DAY
+        days = {first: len(moments)} if first == last else Counter(at // DAY for at in moments)
+        for day, count in days.items():
+            sums[day, kind, *(*labels, "")[:2]] += amount * count
+    return [(*names, amount) for names, amount in sums.items()]
 
 
 def _with_miss(entry: bytes, miss: Miss) -> bytes:

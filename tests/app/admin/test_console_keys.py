@@ -1,9 +1,13 @@
 """Keys and roles in the console, in Chromium."""
 
+import time
+from urllib.parse import quote
+
 import pytest
 from playwright.async_api import expect
 
-from tests.support.console import TEAM, settled, turn, visit
+from tests.support.blocks import function
+from tests.support.console import HOSTILE, TEAM, settled, turn, visit
 from tests.support.proxies import eventually
 
 OKTA = """
@@ -131,3 +135,38 @@ async def test_a_viewer_has_no_control_that_writes_and_a_developer_sees_only_the
         await page.get_by_role("button", name="Download CSV").click()
     await page.goto(f"{team.url}/console/#/keys")
     await expect(page.get_by_text("needs an admin's token")).to_be_visible()
+
+
+async def test_hostile_keys_teams_and_tools_stay_text_on_a_phone_and_the_keyboard_reaches_them(team, page):
+    await page.set_viewport_size({"width": 320, "height": 640})
+    for name in HOSTILE:
+        secret = (await team.admin("PUT", f"keys/{quote(name, safe='')}", {"team": name})).json["key"]
+        for tools in ([function("Bash")], [function("Bash"), function("x" * 60)]):
+            await turn(team, name, key=secret, tools=tools)
+
+    async def check(name):
+        await expect(page.locator("main").get_by_text(name).first).to_be_visible()
+        await settled(page)
+        assert await page.locator("main img, main script, dialog img, dialog script").count() == 0
+        assert await page.evaluate("() => document.documentElement.scrollWidth <= innerWidth")
+
+    await visit(page, team)
+    for view in ("overview?by=team&misses=where", f"report?by=key&month={time.strftime('%Y-%m', time.gmtime())}"):
+        await page.goto(f"{team.url}/console/#/{view}")
+        await check(HOSTILE[0])
+    for name in HOSTILE:
+        await page.get_by_role("link", name="Keys", exact=True).press("Enter")
+        await page.get_by_role("link", name=name, exact=True).press("Enter")
+        await expect(page.locator("tbody a")).to_have_text([name])
+        await check(f"Key {name}")
+    await page.get_by_role("link", name="Keys", exact=True).press("Enter")
+    await page.get_by_role("link", name=HOSTILE[2], exact=True).focus()
+    for key in ("Tab", "Enter", "Control+a", "t", "Enter"):
+        await page.keyboard.press(key)
+    await expect(page.locator("dialog")).to_have_count(0)
+    await check(HOSTILE[1])
+    await expect(page.get_by_role("button", name=f"Edit {HOSTILE[2]}")).to_be_focused()
+    assert (await team.admin("GET", f"keys/{quote(HOSTILE[2], safe='')}")).json["team"] == "t"
+
+    await visit(page, team, token=secret)
+    await check("Your budget")

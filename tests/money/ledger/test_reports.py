@@ -133,8 +133,11 @@ def test_events_are_counted_by_day(db, rows):
         "failovers": [],
         "advisorDecisions": [],
     }
-    write_rows(db, [row(events=[("advisor_decisions", ("advisor-tool-forwarded",), 1)] * 2)])
-    assert reports.events(db, {})["advisorDecisions"] == [{"decision": "advisor-tool-forwarded", "count": 2}]
+    decided = [("advisor_decisions", ("advisor-tool-forwarded",), 1)]
+    write_rows(db, [row(f"2026-04-0{day} 12:00", events=decided) for day in (1, 2, 2)])
+    write_rows(db, [row("2026-04-02 13:00", events=decided * 2)])
+    found = reports.events(db, {"since": "2026-04-02"})["advisorDecisions"]
+    assert found == [{"decision": "advisor-tool-forwarded", "count": 4}]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ export function savings({ rows, losingKeys = [] }, behind) {
     saved < 0 ? ["Seamline's cache settings lost ", h("b", usd(-saved))] : ["Seamline saved ", h("b", usd(saved))];
   const more = gains.map(({ name, setting, own }, index) => [
     index ? ", and " : ", and could have saved ",
-    [h("b", usd(total(own, "couldSaveUsd"))), ` more by ${name}, with `, h("code", `${setting} = "on"`)],
+    [h("b", usd(total(own, "couldSaveUsd"))), ` more by ${name}, with `, h("code.word", `${setting} = "on"`)],
   ]);
   const place = gains.length > 0 && [" under ", h("code", "[cache]"), " in the config"];
   const paused = losingKeys.map((key) => key || "callers with no key").join(", ");
@@ -46,6 +46,11 @@ function losers({ name, setting, own }, behind) {
       ` ${isLost(key) ? "lost" : "would lose"} ${usd(-amount)}`,
     ]);
   const rest = losing.length > MOST_NAMED && `, as would ${losing.length - MOST_NAMED} more keys,`;
-  const remedy = [isDeveloper() ? "An admin can set " : "Set ", h("code", `${setting} = "off"`), " on such a key."];
+  const remedy = [
+    "If that lasts, ",
+    isDeveloper() ? "an admin can set " : "set ",
+    h("code.word", `${setting} = "observe"`),
+    " on such a key.",
+  ];
   return h("p.below", named, rest, ` by ${name}. `, remedy);
 }
