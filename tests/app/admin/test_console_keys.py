@@ -161,7 +161,7 @@ async def test_hostile_keys_teams_and_tools_stay_text_on_a_phone_and_the_keyboar
         await check(f"Key {name}")
     await page.get_by_role("link", name="Keys", exact=True).press("Enter")
     await page.get_by_role("link", name=HOSTILE[2], exact=True).focus()
-    for key in ("Tab", "Enter", "Control+a", "t", "Enter"):
+    for key in ("Tab", "Tab", "Enter", "Control+a", "t", "Enter"):
         await page.keyboard.press(key)
     await expect(page.locator("dialog")).to_have_count(0)
     await check(HOSTILE[1])

@@ -20,12 +20,14 @@ export function budgetTone(budget) {
 export const expiry = ({ expires }) =>
   Date.parse(/:\d\d(\.\d+)?$/.test(expires) && !/[+-]\d\d:\d\d$/.test(expires) ? `${expires}Z` : expires);
 
-export function spending(budget) {
+/** `href` leads to the sessions behind the amount. */
+export function spending(budget, href) {
   const { spentUsd, budgetUsd, budgetPeriod = "month", resetsAt } = budget;
   if (spentUsd == null) return h("small", "Unknown while the ledger is down");
-  if (budgetUsd == null) return [h("b", usd(spentUsd)), h("small", `This ${budgetPeriod}, with no budget`)];
+  const amount = h("b", href ? h("a", { href }, usd(spentUsd)) : usd(spentUsd));
+  if (budgetUsd == null) return [amount, h("small", `This ${budgetPeriod}, with no budget`)];
   return [
-    h("b", usd(spentUsd)),
+    amount,
     ` of ${usd(budgetUsd)}`,
     meter(shareSpent(budget), budgetTone(budget)),
     h("small", `This ${budgetPeriod}`, resetsAt && `, until ${utcDay(resetsAt)}`),

@@ -4,6 +4,7 @@ import { get, mayWrite, usage } from "../api.js";
 import { h } from "../dom.js";
 import { DAY, usd } from "../format.js";
 import { badge, empty, heading, later, table } from "../parts.js";
+import { link } from "../route.js";
 import { total } from "../sums.js";
 import { budgetTone, expiry, inForce, otherLimits, spending } from "./budget.js";
 import { createKey, editKey, revokeKey, rotateKey } from "./key-dialogs.js";
@@ -55,13 +56,14 @@ function status(key) {
 function columns({ etags, days }) {
   const daysOf = Map.groupBy(days, (row) => row.key);
   function name(key) {
-    const href = sessionsBehind({ key: key.name, since: periodStart(key) });
+    const href = link("sessions", { key: key.name });
     return [h("a.name", { href }, key.name), h("small.name", key.team), key.issuer && h("small", "Override")];
   }
   function spend(key) {
     const firstDay = periodStart(key).slice(0, 10);
     const own = total(daysOf.get(key.name)?.filter(({ day }) => day >= firstDay) ?? [], "ownCostUsd");
-    return [spending(key), own > 0 && h("small", `Besides ${usd(own)} on their own credential`)];
+    const href = sessionsBehind({ key: key.name, since: periodStart(key) });
+    return [spending(key, href), own > 0 && h("small", `Besides ${usd(own)} on their own credential`)];
   }
   function actions(key) {
     const button = (selector, label, open) =>
