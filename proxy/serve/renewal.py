@@ -37,7 +37,7 @@ from proxy.serve.relay.send import conclude, send
 if TYPE_CHECKING:
     from proxy.serve.runtime import Runtime
 
-_LOOK_SECONDS = 0.25  # between looks for turns that have ended, which is less than any renewal has to spare
+_LOOK_SECONDS = 0.1  # renewals that fall due within this share one question to the ledger
 _ACCOUNT_SECONDS = 2.0
 _LEDGER_WAIT_SECONDS = 5.0
 _LONGEST_RENEWAL_SECONDS = 120.0
@@ -123,8 +123,7 @@ class Renewer:
     async def run(self) -> None:
         while await self._is_wanted.wait():
             await self.renew_due()
-            soonest = min((held.due_at for held in self.held.values()), default=math.inf)
-            await asyncio.sleep(min(max(soonest - self._runtime.clock(), 0.01), _LOOK_SECONDS))
+            await asyncio.sleep(_LOOK_SECONDS)
 
     async def watch_account(self) -> None:
         while await self._is_wanted.wait():
