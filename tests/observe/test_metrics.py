@@ -2,6 +2,7 @@ from proxy.money.bills import Bill
 from proxy.money.usage import Pass
 from proxy.observe.metrics import Metrics
 from proxy.observe.record import Attempt, Record
+from tests.support.blocks import ask, dump, function, human, model
 from tests.support.ledgers import ANA, CONFIG, HELLO
 
 
@@ -15,6 +16,16 @@ async def test_a_keys_series_start_with_its_first_request(serve, upstream):
     await proxy.post(HELLO, **ANA)
     page = (await proxy.scrape()).body
     assert b'seamline_limited_total{key="ana",limit="budget"} 0.0' in page and b'key="unused"' not in page
+
+
+async def test_tool_search_is_counted_with_an_estimate_of_what_it_deferred(proxy, upstream):
+    tools = [function("Bash", description="Run. " * 4000), *(function(f"lookup_{number}") for number in range(14))]
+    await proxy.post(ask())
+    for history in [], [human("Hi"), model("Hello")]:  # the second turn follows the first one's precedent
+        await proxy.post(ask(*history, human("Hi"), tools=tools), x_claude_code_session_id="s")
+    deferred = sum(len(dump(tool)) for tool in upstream.seen[-1].json["tools"] if tool.get("defer_loading"))
+    assert await proxy.metric("tool_search_total", action="injected") == 2
+    assert 0 < await proxy.metric("deferred_tokens_estimated_total") == 2 * -(-deferred // 4)
 
 
 def test_people_are_counted_under_their_issuer():

@@ -53,6 +53,7 @@ class Plan(Struct):
     reasons: list[str] = []  # what was changed
     repairs: dict[str, int] = {}  # found, whether or not they were applied
     injected: bool = False
+    deferred_tokens: int = 0  # an estimate
     faults: dict[str, Exception] = {}  # by stage
     precedent: Precedent | None = None  # for the next turn
     is_marked: bool = False  # by us
@@ -97,6 +98,7 @@ def _tool_search_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     is_declined = not ask.may_inject or ask.counts_tokens or healing.INJECTION in job.lessons
     is_declined = is_declined or tool_search.mishandles_search(ask.user_agent)
     plan.injected = not is_declined and tool_search.inject(draft, settings)
+    plan.deferred_tokens = tool_search.deferred_tokens(draft) if plan.injected else 0
     return (SEARCH_INJECTED,) if plan.injected else ()
 
 
@@ -180,7 +182,7 @@ def _follow(precedent: Precedent, job: _Job) -> Plan:
     provider, draft = job.target.provider, Draft(job.ask.outline)
     draft.preamble, draft.is_translated = precedent.preamble, not provider.capabilities.runs_claude
     plan = Plan(draft, _NOT_ENCODED, precedent.ruling, precedent.watch, [*precedent.reasons], {}, precedent.injected)
-    plan.precedent = precedent
+    plan.precedent, plan.deferred_tokens = precedent, precedent.deferred_tokens
     if provider.adapts or (draft.traits | draft.preamble_traits) & WAKES_ANY:
         if fault := _run(_MENDS if provider.adapts else _MENDS[-1:], job, plan):
             return _decide(job, fault)
@@ -202,7 +204,9 @@ def _decide(job: _Job, faults: dict[str, Exception]) -> Plan:
         return _decide(job, faults | fault)
     if job.case and plan.ruling and not faults and can_stand(draft, plan.ruling, plan.reasons):
         watch = _watch(plan.ruling, draft, job.ask.lane)
-        plan.precedent = Precedent(job.case, draft.preamble, plan.ruling, watch, tuple(plan.reasons), plan.injected)
+        plan.precedent = Precedent(
+            job.case, draft.preamble, plan.ruling, watch, tuple(plan.reasons), plan.injected, plan.deferred_tokens
+        )
     if fault := _run(_MENDS, job, plan):
         return _decide(job, faults | fault)
     plan.watch = _watch(plan.ruling, draft, job.ask.lane)

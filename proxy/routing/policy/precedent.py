@@ -24,6 +24,7 @@ class Precedent(Struct, gc=False):
     watch: Watch
     reasons: tuple[str, ...]
     injected: bool
+    deferred_tokens: int
 
 
 def can_stand(draft: Draft, ruling: Ruling, reasons: list[str]) -> bool:

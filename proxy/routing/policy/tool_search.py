@@ -3,6 +3,7 @@
 from functools import cache
 
 from proxy.config.schema import Server
+from proxy.messages.estimate import estimate_tokens
 from proxy.messages.outline import advisor_shape
 from proxy.messages.outline import model as m
 from proxy.messages.outline.blocks import read_tool
@@ -55,6 +56,13 @@ def inject(draft: Draft, settings: Server) -> bool:
     if is_as_sent:
         envelope.injection = settings.tool_search_core, draft.member("tools"), draft.tools
     return True
+
+
+def deferred_tokens(draft: Draft) -> int:
+    """An estimate of the definitions that `inject` kept out of the prompt. The client's own deferrals are left out."""
+    own = {tool.name for tool in draft.envelope.tools if tool.traits & m.DEFERRED}
+    sizes = (len(raw) for tool, raw in draft.open_tools() if tool.traits & m.DEFERRED and tool.name not in own)
+    return estimate_tokens(sum(sizes))
 
 
 def _must_call_any(draft: Draft) -> bool:

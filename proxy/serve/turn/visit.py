@@ -33,8 +33,9 @@ _MOST_HEALS = 2
 _SEARCH_ACTIONS = {SEARCH_INJECTED: "injected", SEARCH_EXPANDED: "expanded"}
 # Past either, mending or translating a request could take the loop for more than a few milliseconds.
 _MANY_BLOCKS, _LARGE_BODY = 2000, 1024 * 1024
-# The kind of body, the Advisor's ruling, the reason codes and the repairs. A plan itself would keep the body.
-_Decided = tuple[str, Ruling | None, list[str], dict[str, int]]
+# The kind of body, the Advisor's ruling, the reason codes, the repairs and the deferred tokens.
+# A plan itself would keep the body.
+_Decided = tuple[str, Ruling | None, list[str], dict[str, int], int]
 _Value = TypeVar("_Value")
 
 
@@ -188,7 +189,7 @@ class Visit:
             exchange.runtime.recorder.fault(*plan.faults.popitem())
         if is_first:
             self.joiner = Joiner(exchange.table.largest_event) if self._heals else self.joiner
-            self._decided = plan.request.kind, plan.ruling, plan.reasons, plan.repairs
+            self._decided = plan.request.kind, plan.ruling, plan.reasons, plan.repairs, plan.deferred_tokens
             if client.reply is not None:
                 exchange.record.provider = self.target.provider.name
                 self._announce(self._reasons(accepted=True))
@@ -249,7 +250,7 @@ class Visit:
         return list(dict.fromkeys([*(reason for reason in self._decided[2] if reason not in healed), *tried]))
 
     def _record_decisions(self, decided: _Decided) -> None:
-        (body, ruling, reasons, repairs), record = decided, self._exchange.record
+        (body, ruling, reasons, repairs, deferred_tokens), record = decided, self._exchange.record
         record.reasons += self._reasons(accepted=self._is_accepted)
         record.count("bodies", body)
         if ruling is not None and ruling.decision is not None:
@@ -259,6 +260,8 @@ class Visit:
         for reason in reasons:
             if reason in _SEARCH_ACTIONS:
                 record.count("tool_search", _SEARCH_ACTIONS[reason])
+        if deferred_tokens:
+            record.count("deferred_tokens_estimated", amount=deferred_tokens)
         for rule, blocks in repairs.items():
             applied = "true" if rule in reasons else "false"
             record.count("repairs", rule, applied)
