@@ -70,8 +70,17 @@ async def test_no_parameter_shows_a_key_anothers_rows(proxy, upstream):
         "by=team",
     ]
     queries += ["by=key&format=csv", "session=shared", "session=theirs", "prefix=t", "prefix=s", f"before={cursor}"]
-    queries += [f"{name}={value}" for name in ("id", "prefix", "before", "around") for value in theirs]
-    queries += [f"{name}=ANA" for name in ("name", "search", "keyName")]
+    queries += [f"{name}={value}" for name in ("id", "prefix", "before") for value in theirs]
+    queries += [
+        "name=ANA",
+        "name=Ana",
+        "name=2",
+        "sort=cost",
+        "sort=cost&name=a",
+        "by=key&format=excel",
+        "failed=false",
+    ]
+    queries += ["missed=false", "provider=home", "failover=home", "reason=%25", "where=%25", "since=2020-01-01"]
     for route in "requests", "sessions", "usage", "savings":
         for query in queries:
             got = await call(proxy, "ana", f"/api/me/{route}?{query}")
