@@ -124,13 +124,15 @@ class Tls(asyncio.Protocol, asyncio.Transport):
 
     def writelines(self, list_of_data: Iterable[Any]) -> None:
         records = []
+        # The public `write` only wraps this one, at a cost that adds up over a large body's records.
+        encrypt, take = self._session._sslobj.write, self._outgoing.read  # type: ignore[attr-defined]
         try:
             for data in list_of_data:
                 view = memoryview(data)
                 for start in range(0, len(view), _RECORD):
                     # One at a time, because the buffer between them never shrinks.
-                    self._session.write(view[start : start + _RECORD])
-                    records.append(self._outgoing.read())
+                    encrypt(view[start : start + _RECORD])
+                    records.append(take())
         except ssl.SSLError as error:
             self._fail(error.with_traceback(None))
         if not self._below.is_closing():

@@ -6,7 +6,7 @@ and prefix-stable, and leave a healthy draft alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import or_
 
 from proxy.messages.outline import model as m
@@ -91,7 +91,7 @@ def repair(
     for _ in range(_MOST_PASSES):
         mended = False
         traits = draft.traits | draft.preamble_traits
-        for rule in rules if traits & WAKES_ANY else ():
+        for rule in RULES[_first_awake(traits & WAKES_ANY) :] if rules is RULES else rules:
             if not rule.wakes_on & traits:
                 continue
             if (rule.first_party_only and not first_party) or (rule.needs_whole_history and partial_history):
@@ -105,3 +105,9 @@ def repair(
         if not mended:
             break
     return touched
+
+
+@lru_cache(maxsize=256)
+def _first_awake(traits: int) -> int:
+    """Most healthy requests wake only the last rules, so they need not ask the others."""
+    return next((number for number, rule in enumerate(RULES) if rule.wakes_on & traits), len(RULES))
