@@ -145,17 +145,14 @@ def _report(results: Results, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     (folder / "results.json").write_text(json.dumps(results, indent=2))
     (folder / "report.html").write_text(page(results), "utf-8")
-    console.print(*tables(results))
+    console.print(*tables(results, console.width))
     for topic, text in summary(results):
         console.print(Text.assemble((f"{topic}. ", "bold"), text, "\n"), width=min(console.width, 120))
     console.print(f"Wrote {folder}/results.json, and {folder}/report.html, which explains each column.")
 
 
 def _verdict(checks: Sequence[Check]) -> int:
-    table = Table("Check", "Found", "")
-    for name, found, holds in checks:
-        table.add_row(name, found, "ok" if holds else "FAILED")
-    console.print(table if checks else "")
+    console.print(*(f"{'ok' if holds else 'FAILED':8}{name}: {found}" for name, found, holds in checks), sep="\n")
     return 0 if all(holds for *_, holds in checks) else 1
 
 

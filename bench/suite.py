@@ -84,21 +84,24 @@ class Suite:
 
     async def run(self) -> None:
         """A signal ends the run early, with what it has measured."""
-        task, reporting = asyncio.current_task(), asyncio.create_task(self._report())
-        assert task is not None
+        measuring, reporting = asyncio.create_task(self._measure()), asyncio.create_task(self._report())
         for number in signal.SIGINT, signal.SIGTERM:
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        with contextlib.suppress(asyncio.CancelledError):
-            async with contextlib.AsyncExitStack() as stack:
-                stack.callback(reporting.cancel)
-                if self.plan.target:
-                    self._target = await probe(self.plan.target, "capacity" in self.plan.scenarios, self.progress)
-                else:
-                    self._lab = await stack.enter_async_context(Lab.open(tls=self.plan.tls))
-                for name in self.plan.scenarios:
-                    self._scenario = name
-                    await getattr(self, f"_{name}")()
-            self.is_whole = True
+            asyncio.get_running_loop().add_signal_handler(number, lambda: (reporting.cancel(), measuring.cancel()))
+        await asyncio.wait([measuring])
+        # Ctrl-C reaches the subjects too, and the answers that it tears are no fault of theirs.
+        if not measuring.cancelled() and (error := measuring.exception()) and not reporting.cancelling():
+            raise error
+
+    async def _measure(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            if self.plan.target:
+                self._target = await probe(self.plan.target, "capacity" in self.plan.scenarios, self.progress)
+            else:
+                self._lab = await stack.enter_async_context(Lab.open(tls=self.plan.tls))
+            for name in self.plan.scenarios:
+                self._scenario = name
+                await getattr(self, f"_{name}")()
+        self.is_whole = True
 
     async def _report(self) -> None:
         while True:

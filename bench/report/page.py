@@ -55,8 +55,7 @@ def page(results: Results) -> str:
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>",
         f"<title>Seamline bench</title><style>{_STYLE}</style><h1>Seamline {results['seamline']}, measured</h1>",
     ]
-    if paragraphs := [f"<p><b>{topic}.</b> {escape(text)}" for topic, text in summary(results)]:
-        parts += "<div class=summary>", *paragraphs, "</div>"
+    parts += (f"<p class=summary><b>{topic}.</b> {escape(text)}" for topic, text in summary(results))
     when = datetime.fromisoformat(results["time"])
     parts.append(f"<p class=aside>Measured on {when:%Y-%m-%d at %H:%M} UTC: {escape(results['machine'])}. {BLANKS}")
     for grid in grids(results):

@@ -20,8 +20,7 @@ def _capacity(rows: Rows) -> Iterator[str]:
     for name, own in _judged([row for row in rows if row.get("carried") in ("yes", "no")]).items():
         carried, last = [row for row in own if row["carried"] == "yes"], own[-1]
         promise = f"99 of 100 events delayed by at most {last['allowed_ms']:g} ms"
-        if carried:
-            best = carried[-1]
+        if best := carried and carried[-1]:
             yield f"{name} carries {best['agents']:,} agents, with {promise} ({best['event_p99_ms']:.1f} ms measured)."
         else:
             yield f"{name} did not carry {last['agents']:,} agents, the fewest tried, with {promise}."

@@ -61,16 +61,17 @@ def as_shown(grid: Grid) -> list[Grid]:
     return [figures, load] if figures.columns != grid.columns else [figures]
 
 
-def tables(results: Results) -> Iterator[Table]:
+def tables(results: Results, width: int) -> Iterator[Table]:
+    """Each figure gets a line and each subject a column, with as many subjects at a time as `width` has room for."""
     for grid in grids(results):
-        titles = SECTIONS[grid.scenario][0], "The load that was run"
+        titles, room = (SECTIONS[grid.scenario][0], "The load that was run"), max((width - 26) // 13, 1)
         for title, (_, columns, rows) in zip(titles, as_shown(grid), strict=False):
-            table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
-            lines = [[column.heading for column in columns], *([cell(row.get(c.key)) for c in columns] for row in rows)]
-            # One subject's figures fit a narrow terminal, or a job's log, as a list.
-            headings, *lines = list(map(list, zip(*lines, strict=True))) if len(rows) == 1 else lines
-            for number, heading in enumerate(headings):
-                table.add_column(heading, justify="right" if number else "left", overflow="fold")
-            for line in lines:
-                table.add_row(*line)
-            yield table
+            lines = [[column.heading, *(cell(row.get(column.key)) for row in rows)] for column in columns]
+            lines = list(map(list, zip(*lines, strict=True))) if grid.scenario == "sessions" else lines
+            for first in range(1, len(lines[0]), room):
+                table = Table(lines[0][0], title=title, title_justify="left", box=box.SIMPLE_HEAD)
+                for heading in lines[0][first : first + room]:
+                    table.add_column(heading, justify="right", overflow="fold")
+                for line in lines[1:]:
+                    table.add_row(line[0], *line[first : first + room])
+                yield table

@@ -83,8 +83,7 @@ class Change(NamedTuple):
 
     @property
     def percent(self) -> float:
-        change = self.new - self.old
-        return 100 * change / abs(self.old) if self.old else change and math.copysign(math.inf, change)
+        return 100 * (self.new - self.old) / abs(self.old) if self.old else self.new and self.new * math.inf
 
     def is_worse(self, tolerance: float) -> bool:
         role = "more" if self.figure == "agents" else _KNOWN[self.figure].role if self.figure in _KNOWN else "less"

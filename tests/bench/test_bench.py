@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import shlex
+import signal
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -22,7 +24,7 @@ from bench.subjects import NATIVE, BenchError, Lab, nginx
 from bench.suite import USUAL
 from proxy.config.urls import parse_url
 from proxy.messages.outline.advisor_shape import BETA
-from tests.bench.running import bench
+from tests.bench.running import bench, start
 from tests.support.events import OVERLOADED, stream
 from tests.support.mending import plan, refusal
 from tests.support.proxies import program
@@ -126,6 +128,16 @@ async def test_a_failure_keeps_what_was_measured(tmp_path):
     assert status == 2 and "gone never answered" in errors
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["scenarios"]["size"][-1]["subject"] == "seamline, 2 workers" and not results["whole"]
+
+
+async def test_ctrl_c_in_a_terminal_keeps_the_results_and_blames_no_subject(tmp_path):
+    process = await start("run", *TINY, "--only", "turn", "--seconds", 600, "--output", tmp_path)
+    while (line := await process.stderr.readline()) and b"turns" not in line:
+        pass
+    os.killpg(process.pid, signal.SIGINT)
+    _, errors = await process.communicate()
+    assert process.returncode == 130 and b"bench:" not in errors
+    assert json.loads((tmp_path / "results.json").read_text())["scenarios"]["turn"][0]["turns"] > 0
 
 
 async def test_nginx_verifies_the_upstreams_certificate():
