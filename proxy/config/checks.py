@@ -21,6 +21,11 @@ def holds_unguarded_keys(config: Config) -> bool:
     return any(p.has_credential or p.headers or parse_url(p.base_url).userinfo for p in config.providers.values())
 
 
+def combo_pattern(name: str) -> str:
+    """For `fnmatch`. Only * is special in a combo's name, since a model's may end in [1m]."""
+    return name.replace("[", "[[]").replace("?", "[?]")
+
+
 def check_exposure(config: Config, host: str) -> None:
     if holds_unguarded_keys(config) and not is_loopback(host):
         raise ConfigError(
@@ -64,7 +69,8 @@ def check_config(config: Config) -> None:
             )
         if "*" in model:
             raise ConfigError("advisor.model: must name one model or combo, with no *.")
-        if model not in config.combos and ("/" in model or default is None):
+        is_combo = any(fnmatchcase(model, combo_pattern(name)) for name in config.combos)
+        if not is_combo and ("/" in model or default is None):
             _check_target("advisor.model", model, config)
     _check_server(config.server)
 

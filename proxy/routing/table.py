@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from proxy.config.checks import holds_unguarded_keys
+from proxy.config.checks import combo_pattern, holds_unguarded_keys
 from proxy.config.people import Override, issuer_of, settings_of
 from proxy.config.schema import MB, Config, Key
 from proxy.messages.errors import ApiError
@@ -91,9 +91,9 @@ class RoutingTable:
             weights = combo.weights or [1.0] * len(combo.targets)
             targets = tuple(self._target(text, weight) for text, weight in zip(combo.targets, weights, strict=True))
             self.combos[name] = Route(name, "translated", targets, combo.strategy == "balance")
-        # Only * is special in a combo's name, since a model's may end in [1m]. The one that spells out most wins.
+        # The glob that spells out most wins.
         globs = sorted((name for name in self.combos if "*" in name), key=lambda name: -len(name.replace("*", "")))
-        self._globs = [(name.replace("[", "[[]").replace("?", "[?]"), self.combos[name]) for name in globs]
+        self._globs = [(combo_pattern(name), self.combos[name]) for name in globs]
         self.scopes = {
             bytes.fromhex(key.digest): Scope(name, settings_of(config, name) or key)
             for name, key in config.keys.items()

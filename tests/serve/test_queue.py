@@ -11,6 +11,7 @@ from tests.support.blocks import SONNET, ask, dump, human
 from tests.support.claude import ANSWER, answered
 from tests.support.events import message, stream
 from tests.support.proxies import eventually, raw_request
+from tests.support.turns import TOOLS
 from tests.support.upstream import refuses, sse, streams, whole
 
 CONFIG = f"""
@@ -29,6 +30,7 @@ keys.ann = {{ key = "ann", budget_usd = 2 }}
 keys.ci = {{ key = "ci", priority = "low" }}
 keys.own = {{ key = "own", own_credential = true }}
 """
+CACHED = whole(message("OK", cache_read_input_tokens=5000))
 OWN = {"x_api_key": None, "seamline_key": "own", "authorization": "Bearer sk-ant-oat01-mine"}
 
 
@@ -123,12 +125,31 @@ async def test_a_waiter_is_shown_delays_no_other_model_and_gives_up_its_place_by
     assert await proxy.metric("queue_waiting") == 0 and len(upstream.seen) == 3
 
 
-async def test_a_key_that_is_revoked_while_it_waits_is_not_sent(proxy, upstream):
-    upstream.will(limited(2))
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (("DELETE", "keys/ci"), 401),
+        (("POST", "keys/ci/rotate"), 401),
+        (("PATCH", "keys/ci", {"models": ["claude-haiku-*"]}), 403),
+        (("PATCH", "keys/ci", {"models": ["claude-*"]}), 200),
+    ],
+)
+async def test_a_key_that_loses_its_right_while_it_waits_is_not_sent(proxy, upstream, change, status):
+    upstream.will(limited(1))
     held = post(proxy, x_api_key="ci")
     await eventually(lambda: waiting(proxy))
-    await proxy.admin("DELETE", "keys/ci")
-    assert (await held).status == 401 and len(upstream.seen) == 1
+    assert (await proxy.admin(*change)).status < 300
+    assert (await held).status == status and len(upstream.seen) == 1 + (status == 200)
+
+
+async def test_a_providers_new_key_does_not_wait_for_the_old_ones_limit(proxy, upstream):
+    upstream.will(limited(2))
+    held = post(proxy)
+    await eventually(lambda: waiting(proxy))
+    assert (await proxy.admin("PATCH", "providers/home", {"apiKey": "secret-9"})).status == 200
+    assert (await post(proxy)).status == 200 and not held.done()
+    assert (await held).status == 200
+    assert [seen.headers["x-api-key"] for seen in upstream.seen] == ["secret-1", "secret-9", "secret-1"]
 
 
 @pytest.mark.parametrize(("combo", "other"), [("pair", "away"), ("spill", "plain")])
@@ -150,6 +171,50 @@ async def test_a_warm_conversation_waits_for_its_account_for_a_while(proxy, upst
     upstream.will(whole(message("OK", cache_read_input_tokens=5000)), limited(1.5))
     assert (await post(proxy, "pair")).status == (await post(proxy, "pair")).status == 200
     assert providers(upstream) == ["home", "home", last]
+
+
+async def test_a_conversation_stays_warm_when_it_loads_a_tool_and_a_hook_has_its_own_account(proxy, upstream):
+    async def turn(**members):
+        body = ask(human("Hi"), model="pair", **members)
+        assert (await proxy.post(body, x_api_key="ann", x_claude_code_session_id="s")).status == 200
+
+    upstream.will(CACHED, limited(0.3), CACHED, limited(0.3))
+    await turn(tools=TOOLS[:1])
+    await turn(system="A hook.")
+    await turn(tools=[TOOLS[0], TOOLS[1] | {"defer_loading": True}])
+    assert providers(upstream) == ["home", "home", "away", "home", "home"]
+
+
+async def test_one_users_new_conversation_is_not_taken_for_their_warm_one(proxy, upstream):
+    upstream.will(CACHED, limited(1))
+    for opening in "One", "Two":
+        await proxy.post(ask(human(opening), model="pair", metadata={"user_id": "u"}), x_api_key="ann")
+    assert providers(upstream) == ["home", "home", "away"]
+
+
+async def test_a_conversation_whose_cache_runs_out_as_it_waits_takes_any_account(serve, upstream):
+    proxy = await serve(upstream, config=CONFIG.replace('"secret-1",', '"secret-1", cache_ttl_seconds = 1,'))
+    upstream.will(CACHED, limited(3))
+    assert (await post(proxy, "pair")).status == (await post(proxy, "pair")).status == 200
+    assert providers(upstream) == ["home", "home", "away"]
+
+
+async def test_a_request_with_added_markers_is_sent_again_as_it_was(serve, upstream):
+    proxy = await serve(upstream, config=f'{CONFIG}cache.add_markers = "on"')
+    for is_marked in False, True:
+        upstream.will(limited())
+        await proxy.post(ask(human("Hi"), model=SONNET, system="Rules."), x_api_key="ann")
+        refused, accepted = (seen.body for seen in upstream.seen[-2:])
+        assert refused == accepted and (b"cache_control" in accepted) == is_marked
+
+
+async def test_the_advisors_model_may_match_a_glob(serve, upstream):
+    config = CONFIG.replace('default_provider = "home"', 'advisor = { mode = "always", model = "claude-opus-9" }')
+    proxy = await serve(upstream, config=config)
+    assert [target.name for target in proxy.runtime.table.advisor.targets] == [
+        "away/claude-opus-9",
+        "plain/claude-opus-9",
+    ]
 
 
 async def test_a_request_that_finds_no_room_takes_the_first_that_comes(proxy, upstream):

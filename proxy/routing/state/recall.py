@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import msgspec
+from xxhash import xxh3_128_digest
 
+from proxy.messages.outline import model as m
 from proxy.messages.outline.model import Outline
 from proxy.messages.repairs.healing import NO_LESSONS, Lessons
 from proxy.routing.choice import Reach, by_rendezvous, is_in_tool_loop
@@ -25,32 +27,30 @@ class Recall(msgspec.Struct, gc=False):
     counts_tokens: bool
     _home: Target | None = None  # where the conversation belongs, if there is a choice
     _pin_key: str = ""
-    warm_at: bytes = b""  # the name of the target that holds its cache, if the route has a queue
 
     def order(self, route: Route, targets: Sequence[Target], outline: Outline, is_own: bool) -> Sequence[Target]:
-        """Put the warm or pinned target first and cooling ones last, where they are tried if nothing else works."""
-        if len(targets) == 1 and not route.has_queue:
+        """Put the pinned target first and cooling ones last, where they are tried if nothing else works."""
+        if len(targets) == 1:
             return targets
         conversation = conversation_id(outline, self.session, self.agent)
         envelope, cooldowns = outline.envelope, self.memory.cooldowns
         # A thread's later requests may leave out `system` and `tools`.
         preamble = b"" if envelope.has_thread else preamble_digest(outline)
         self._pin_key = self._owned(digest(self._account, route.name.encode(), conversation, preamble))
-        if route.has_queue:
-            self.warm_at = self.memory.warmth.get(self._pin_key)
-        if len(targets) == 1:
-            return targets
         if route.balanced:
             targets = by_rendezvous(targets, conversation)
         self._home = targets[0]
         pinned = self.memory.pins.get(self._pin_key)
         if envelope.continues_thread:  # only the target that holds the thread can continue it
             return [next((target for target in targets if target.name.encode() == pinned), targets[0])]
-        if first := self.warm_at or (pinned if pinned and is_in_tool_loop(outline) else b""):
-            targets = sorted(targets, key=lambda target: target.name.encode() != first)
+        if pinned and is_in_tool_loop(outline):
+            targets = sorted(targets, key=lambda target: target.name.encode() != pinned)
         if not cooldowns.entries:
             return targets
-        return sorted(targets, key=lambda t: any(cooldowns.get(self._cooldown_key(t, r, is_own)) for r in Reach))
+        return sorted(targets, key=lambda target: self.is_cooling(target, is_own))
+
+    def is_cooling(self, target: Target, is_own: bool) -> bool:
+        return any(self.memory.cooldowns.get(self._cooldown_key(target, reach, is_own)) for reach in Reach)
 
     def served_by(self, target: Target) -> None:
         if self._home is None or self.counts_tokens:
@@ -60,15 +60,11 @@ class Recall(msgspec.Struct, gc=False):
         else:
             self.memory.pins.forget(self._pin_key)
 
-    def warm_seconds(self, target: Target) -> float:
-        return self.memory.warmth.seconds_left(self._pin_key) if target.name.encode() == self.warm_at else 0.0
-
-    def keep_warm(self, target: Target, seconds: float) -> None:
-        """Note how long the target will hold the conversation's cache. With no time, it holds none."""
-        if seconds > 0:
-            self.memory.warmth.put(self._pin_key, target.name.encode(), max(seconds, self.warm_seconds(target)))
-        elif target.name.encode() == self.warm_at:
-            self.memory.warmth.forget(self._pin_key)
+    def warmth_key(self, route: Route, session: str, outline: Outline) -> str:
+        """Deferred tools are left out, since Claude Code adds them as it loads them and keeps its cache."""
+        loaded = " ".join([tool.name for tool in outline.envelope.tools if not tool.traits & m.DEFERRED])
+        preamble = b"" if outline.envelope.has_thread else xxh3_128_digest(loaded.encode() + outline.member("system"))
+        return self._owned(digest(self._account, route.name.encode(), session.encode(), self.agent, preamble))
 
     def cool(self, target: Target, reach: Reach, seconds: float, is_own: bool) -> None:
         if seconds > 0:

@@ -11,6 +11,7 @@ from proxy.messages.reasons import QUEUED
 from proxy.observe.record import Record
 from proxy.routing.queue.line import Waiter
 from proxy.routing.table import Target
+from proxy.serve.relay.home import Home
 from proxy.serve.relay.queues import Queue, Queues
 
 # Moving costs a conversation its whole cache, and the miss counts in full against the other account's limit.
@@ -31,10 +32,12 @@ class Place:
         targets: Sequence[Target],
         queued: Sequence[Target],
         is_low: bool,
-        warm_seconds: float,
+        home: Home,
     ) -> None:
-        """`queued` are the targets at which it can wait. `warm_seconds` is what is left of its cache at the first."""
-        self._record, self._began = record, time.monotonic()
+        """`queued` are the targets at which it can wait. If it is warm at one, that comes first in `targets`."""
+        self._record, self._began, self.home = record, time.monotonic(), home
+        warm_seconds = home.seconds_at(targets[0])
+        self._cold_at = self._began + warm_seconds
         self.left = list(targets)  # those that have not failed
         self._loyal_to = targets[0] if warm_seconds else None
         self._granted: Target | None = None
@@ -43,8 +46,10 @@ class Place:
         self._waited_at: Target | None = None
         self._spots: dict[Target, tuple[Queue, Waiter]] = {}
         for target in queued:
-            queue = queues.of(target.provider.name, target.provider.model_id(target.model))
-            deadline = min(self._ends_at(target), self._began + warm_seconds if target is self._loyal_to else math.inf)
+            provider = target.provider
+            account = provider.settings.base_url, provider.settings.api_key
+            queue = queues.of(provider.name, provider.model_id(target.model), account)
+            deadline = min(self._ends_at(target), self._cold_at if target is self._loyal_to else math.inf)
             self._spots[target] = queue, Waiter(record.key or record.owner, is_low, deadline)
 
     def __iter__(self) -> Iterator[Target]:
@@ -91,10 +96,10 @@ class Place:
                 if not wanted:
                     raise self._too_long(target, now)
                 until = min(map(self._ends_at, wanted))
-                if self._loyal_to in wanted and len(self.left) > 1:
+                if self._loyal_to in wanted and len(self.left) > 1 and now < self._cold_at:
                     # A warm request joins no other line: that would trade its cache for a place that others want.
                     wanted = [self._loyal_to]
-                    until = min(until, max(self._began + _LOYAL_SECONDS, now + _LOOKS_AROUND_SECONDS))
+                    until = min(until, self._cold_at, max(self._began + _LOYAL_SECONDS, now + _LOOKS_AROUND_SECONDS))
                 self._stand_in(wanted, released)
                 self._waited_at = wanted[0]
                 await asyncio.wait([released], timeout=until - now + 0.001)
@@ -117,7 +122,7 @@ class Place:
 
     def _choices(self, now: float) -> Sequence[Target]:
         home = self._loyal_to
-        if home in self.left and now < min(self._began + _LOYAL_SECONDS, self._ends_at(home)):
+        if home in self.left and now < min(self._began + _LOYAL_SECONDS, self._cold_at, self._ends_at(home)):
             return [home]
         return self.left
 

@@ -14,6 +14,7 @@ from proxy.routing.queue.line import Line, Waiter
 from proxy.serve.relay.results import Refused
 
 Name = tuple[str, str]  # a provider's, and its own for a model
+Account = tuple[str, str | None]  # a provider's URL and key
 Headers = Mapping[bytes, bytes]
 _SHOWN_EVERY_SECONDS = 0.25
 # A caller chooses the model's name, so what is kept for each must be bounded.
@@ -29,6 +30,7 @@ class Queue(Line):
         self._provider, self._metrics = name[0], metrics
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self.account: Account | None = None
 
     def join(self, waiter: Waiter) -> None:
         super().join(waiter)
@@ -84,15 +86,19 @@ class Queues:
         self.headroom: dict[Name, dict[str, float]] = {}
         self._unread: dict[Name, Headers] = {}
 
-    def of(self, provider: str, model: str) -> Queue:
+    def of(self, provider: str, model: str, account: Account | None = None) -> Queue:
+        """A reload that gives the provider another account starts a new queue. The old one runs until it is empty."""
         name = provider, model[:_LONGEST_NAME]
         queue = self.by_name.pop(name, None)
+        if queue is not None and account and queue.account not in (None, account):
+            queue = None
         if queue is None and len(self.by_name) >= _MOST_MODELS:
             idle = [old for old, line in self.by_name.items() if not line.waiting]
             # A model that no provider has answered for goes first, so made-up names cannot push out real ones.
             if unwanted := min(idle, key=lambda old: self.by_name[old].buckets.answers > 0, default=None):
                 del self.by_name[unwanted]
         queue = self.by_name[name] = queue or Queue(name, self._metrics)
+        queue.account = account or queue.account
         return queue
 
     def show_headroom(self, provider: str, model: str, headers: Headers) -> None:

@@ -13,6 +13,7 @@ from proxy.net.upstream import UpstreamError
 from proxy.observe.record import Attempt, milliseconds
 from proxy.routing.providers.base import CredentialError, Outbound
 from proxy.routing.queue.line import Waiter
+from proxy.routing.table import Target
 from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream
 from proxy.serve.relay.leg import Leg
@@ -99,10 +100,18 @@ async def send(
 
 
 async def _wait(leg: Leg, place: Place) -> None:
-    context = leg.context
     leg.spot = await place.wait(leg.target)
-    if context.record.queued and context.services.table.scope_named(context.record.key) is None:
+    if leg.context.record.queued:
+        _check_rights(leg.context, leg.target)
+
+
+def _check_rights(context: Context, target: Target) -> None:
+    """A wait can take minutes, in which the request's key may have been revoked, rotated or narrowed."""
+    old, new = context.scope, context.services.table.scope_named(context.record.key, context.record.team)
+    if new is None or (new is not old and new.issuer is None and new.key.digest != old.key.digest):
         raise ApiError(401, "This request's key was revoked or expired while it waited.", headers=DO_NOT_RETRY)
+    if not new.allows(target):
+        raise new.refusal(f'the model "{target.name[:100]}"')
 
 
 def _note_limit(leg: Leg, refusal: Refused) -> None:

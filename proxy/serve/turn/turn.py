@@ -14,12 +14,11 @@ from proxy.routing.table import Route, Target
 from proxy.serve.admit.capacity import Lease
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.client import ClientStream, Form, State
+from proxy.serve.relay.home import Home
 from proxy.serve.relay.place import Place
 from proxy.serve.relay.results import Broken, Refused, Result
 from proxy.serve.turn.retention import Need, Retention
 from proxy.serve.turn.visit import Visit
-
-_CACHE_SECONDS, _LONG_CACHE_SECONDS = 300.0, 3600.0
 
 
 class Turn:
@@ -52,7 +51,7 @@ class Turn:
         )
         self.place: Place | None = None
         if route.has_queue and is_clients and not ask.counts_tokens:
-            self.place = exchange.place = self._take_place()
+            self.place = exchange.place = self._take_place(ask, route)
         self._cools = len(route.targets) > 1
         self._failures: list[Refused | Broken] = []
         self._limited: Limited | None = None
@@ -72,7 +71,9 @@ class Turn:
         if self.last is not None:
             self.last.close()
         if self.place is not None:
-            self._give_up_place(self.place)
+            self.place.close()
+            if self.last is not None:
+                self.place.home.note_answer(record, self.last.target)
         if isinstance(error, ApiError) and error.code == ADVISOR_OUTSIDE_SCOPE:
             record.reasons.append(ADVISOR_OUTSIDE_SCOPE)
             record.count("advisor_decisions", ADVISOR_OUTSIDE_SCOPE)
@@ -152,25 +153,17 @@ class Turn:
             client.kept = None
             self.retention.let_go()
 
-    def _take_place(self) -> Place:
-        exchange, targets = self.exchange, self.targets
+    def _take_place(self, ask: Ask, route: Route) -> Place:
+        exchange, record, recall, targets = self.exchange, self.exchange.record, self._recall, self.targets
+        home = Home(recall.memory.warmth, recall.warmth_key(route, record.session, ask.outline))
+        if len(targets) > 1:
+            targets = sorted(targets, key=lambda one: not home.seconds_at(one) or recall.is_cooling(one, self._is_own))
         queued = [
             target
             for target in targets
             if target.provider.settings.queue_seconds and not (self._is_own and target.provider.is_default)
         ]
-        is_low, warm_seconds = exchange.scope.key.priority == "low", self._recall.warm_seconds(targets[0])
-        return Place(exchange.runtime.queues, exchange.record, targets, queued, is_low, warm_seconds)
-
-    def _give_up_place(self, place: Place) -> None:
-        record = self.exchange.record
-        place.close()
-        if self.last is not None and record.bill.cache is not None:
-            used, target = record.bill.cache.last, self.last.target
-            is_long = used.cache_write_1h and used.cache_write_1h == used.cache_write
-            lifetime = _LONG_CACHE_SECONDS if is_long else target.provider.settings.cache_ttl_seconds or _CACHE_SECONDS
-            age = time.monotonic() - record.started - record.attempts[-1].at_ms / 1000
-            self._recall.keep_warm(target, lifetime - age if used.cache_read or used.cache_write else 0)
+        return Place(exchange.runtime.queues, record, targets, queued, exchange.scope.key.priority == "low", home)
 
     def _reach_of(self, failure: Refused | Broken, status: int, visit: Visit) -> Reach:
         """An answer that is too large, or too long in coming unstreamed, says more of the request than the target."""
