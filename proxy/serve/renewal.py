@@ -113,8 +113,9 @@ class Renewer:
         held = self.held.get(_name_of(record)) if self.held else None
         if held is None or held.turn.id != record.id:
             return
-        if (use := record.bill.cache) is not None and (renewals := warmth.most_renewals(note, use)):
-            held.left, held.cost = renewals, warmth.renewal_cost(use)
+        if (use := record.bill.cache) is not None:
+            held.left, held.cost, _ = warmth.outlook(note, use)
+        if use is not None and held.left:
             held.tokens = held.cost * 1000 // use.price.input if use.price.input else 0
             self._wait(held, record.time + note.delay)
         else:

@@ -87,6 +87,7 @@ class _Known(Struct, gc=False):
     head: Head
     edited_tools: tuple[bytes, Tools] | None = None  # by a digest of the member
     packed: tuple[Sequence[Message], bytes] = ((), b"")  # the last turn's messages, and their pieces
+    thread: tuple[object, int] = (None, 0)  # what named the last turn's thread, and that name
 
 
 def fingerprint(sent: Sending, key: str, caller: Caller) -> Fingerprint | None:
@@ -112,8 +113,11 @@ def describe(sent: Sending, key: str = "", session: bytes = b"", agent: bytes = 
     client = Prompt(envelope.model[:_LONGEST_NAME], envelope.digest.head, _capped(sent.client_betas), messages)
     betas = () if rules.is_automatic else client.betas if draft.betas is sent.client_betas else _capped(draft.betas)
     is_edited = draft.is_changed or betas != client.betas
+    names = key, session, agent, outline.messages[0].digest if outline.messages else b""
+    if (thread := envelope.digest.thread)[0] != names:
+        thread = envelope.digest.thread = names, _thread(*names)
     return Fingerprint(
-        _thread(key, session, agent, outline.messages),
+        thread[1],
         rules.provider,
         rules.lifetime or USUAL_LIFETIME,
         rules.is_automatic,
@@ -168,8 +172,8 @@ def _is_spaced(outline: Outline) -> bool:
     return not outline.body.startswith(b'"messages":[{"', outline.members["messages"].key_start)
 
 
-def _thread(key: str, session: bytes, agent: bytes, messages: Sequence[Message]) -> int:
-    first = pieces.identity(messages[0].digest) if messages else b""
+def _thread(key: str, session: bytes, agent: bytes, first_message: bytes) -> int:
+    first = pieces.identity(first_message)
     name = hashlib.blake2b(msgspec.msgpack.encode((FORMAT, key, session, agent, first)), digest_size=8)
     return int.from_bytes(name.digest(), signed=True)
 

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from proxy.money.bills import CacheUse
 
-FEWEST_TOKENS = 20_000
+_FEWEST_TOKENS = 20_000
 _MOST_RENEWALS = 12
 _SHARE_OF_A_MISS = 0.25  # what all of an entry's renewals may cost
 _SPARE_SHARE, _SPARE_SECONDS = 0.05, 1.5
@@ -28,23 +28,17 @@ def interval(lifetime: float) -> float:
     return lifetime - max(_SPARE_SHARE * lifetime, min(_SPARE_SECONDS, lifetime / 2))
 
 
-def tokens_at_stake(note: Note, use: CacheUse) -> int:
-    """The tokens in the five-minute cache. A usage does not say from which cache a read came."""
-    first = use.first
-    return first.cache_write - first.cache_write_1h + (0 if note.has_hourly_part else first.cache_read)
+def outlook(note: Note, use: CacheUse) -> tuple[int, int, int]:
+    """How many renewals an entry is worth, what each costs, and the tokens that they keep.
 
-
-def renewal_cost(use: CacheUse) -> int:
-    """A read of the entry, and the full price of whatever follows the last marker."""
+    Each pays for a read of the entry, and in full for whatever follows the last marker.
+    """
     first, price = use.first, use.price
-    return ((first.cache_read + first.cache_write) * price.cache_read + first.input * price.input) // 1000
-
-
-def most_renewals(note: Note, use: CacheUse) -> int:
-    tokens, price = tokens_at_stake(note, use), use.price
-    miss = tokens * (price.cache_write - price.cache_read) / 1000
-    if note.keep_warm == "off" or tokens < FEWEST_TOKENS or note.seconds >= note.lifetime:
-        return 0
-    if miss <= 0 or price.is_unknown:
-        return 0
-    return min(round(_SHARE_OF_A_MISS * miss / (renewal_cost(use) or 1)), _MOST_RENEWALS)
+    # A usage does not say from which of the two caches a read came.
+    tokens = first.cache_write - first.cache_write_1h + (0 if note.has_hourly_part else first.cache_read)
+    if tokens < _FEWEST_TOKENS or note.keep_warm == "off" or note.seconds >= note.lifetime or price.is_unknown:
+        return 0, 0, 0
+    miss = tokens * (price.cache_write - price.cache_read)
+    cost = (first.cache_read + first.cache_write) * price.cache_read + first.input * price.input
+    renewals = round(_SHARE_OF_A_MISS * miss / (cost or 1)) if miss > 0 else 0
+    return renewals if renewals < _MOST_RENEWALS else _MOST_RENEWALS, cost // 1000, tokens

@@ -4,7 +4,8 @@ Only a conversation with something at stake has a row, so a batch of small reque
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -50,8 +51,6 @@ class _Entry(Struct, array_like=True, gc=False):
 
 
 class _Conversation(Struct, gc=False):
-    key: str
-    team: str
     at: int  # when its last turn began, answered or not
     entry: _Entry
 
@@ -76,20 +75,21 @@ def conversation_name(key: str, session: str, agent: str) -> str:
 
 def book(db: Database, rows: Sequence[Row]) -> None:
     """Call this once the rows' misses are known."""
-    noted = [(conversation_name(row.key, row.session, row.agent), row) for row in sorted(rows, key=attrgetter("at"))]
-    found = _select(db, "key, team, at, entry", {name for name, _ in noted})
-    known = {name: _Conversation(key, team, at, _decode(entry)) for name, key, team, at, entry in found}
+    rows = sorted(rows, key=attrgetter("at"))
+    names = [conversation_name(row.key, row.session, row.agent) for row in rows]
+    found = _select(db, "at, entry", set(names))
+    known = {name: _Conversation(at, _decode(entry)) for name, at, entry in found}
     account, changed, waiting = _Account(), {}, set()
-    for name, row in noted:
+    for name, row in zip(names, rows, strict=True):
         if row.waits or name in waiting:  # a conversation's turns are booked in their order
             row.waits = row.waits or row.can_wait
             waiting.add(name)
         if row.note is not None and not row.waits:
             step = _book_renewal if row.is_renewal else _book_turn
             if conversation := step(account, row, row.note, known.get(name)):
-                known[name] = changed[name] = conversation
-    db.insert("conversations", [_stored(*pair) for pair in changed.items()], _REPLACE)
-    db.insert("savings", [(*names, *sums) for names, sums in account.sums.items()], _ADD)
+                known[name], changed[name] = conversation, row
+    db.insert("conversations", [_stored(name, row, known[name]) for name, row in changed.items()], _REPLACE)
+    db.insert("savings", [(*labels, *sums) for labels, sums in account.sums.items()], _ADD)
 
 
 def last_turns(db: Database, names: Collection[str]) -> dict[str, int]:
@@ -106,20 +106,21 @@ def prune(db: Database, now: int) -> None:
     db.execute("DELETE FROM conversations WHERE due_at < ?", before)
 
 
-def _select(db: Database, columns: str, names: Collection[str]) -> Iterator[tuple[Any, ...]]:
-    listed = list(names)
+def _select(db: Database, columns: str, names: Collection[str]) -> list[tuple[Any, ...]]:
+    listed, found = list(names), []
     for start in range(0, len(listed), _NAMES_IN_A_QUERY):
         some = listed[start : start + _NAMES_IN_A_QUERY]
         some += [""] * ((1 << (len(some) - 1).bit_length()) - len(some))  # so that few statements need preparing
-        yield from db.query(
+        found += db.query(
             f"SELECT name, {columns} FROM conversations WHERE name IN ({','.join('?' * len(some))})", some
         )
+    return found
 
 
-def _stored(name: str, one: _Conversation) -> tuple[str, str, str, int, int, int, bytes]:
+def _stored(name: str, row: Row, one: _Conversation) -> tuple[str, str, str, int, int, int, bytes]:
     entry = one.entry
-    due_at = max(_reach(entry), entry.renewed_at + entry.lifetime, one.at)
-    return name, one.key, one.team, one.at, due_at, entry.would_renew * entry.renewal_cost, _encode(entry)
+    due_at = _reach(entry) if entry.would_renew else (entry.renewed_at or one.at) + entry.lifetime
+    return name, row.key, row.team, one.at, due_at, entry.would_renew * entry.renewal_cost, _encode(entry)
 
 
 def _reach(entry: _Entry) -> int:
@@ -137,30 +138,38 @@ def _book_renewal(account: _Account, row: Row, note: Note, last: _Conversation |
 
 def _book_turn(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:
     """Returns the conversation if its row must change."""
-    use, start = row.bill.cache, row.at + micros(note.delay)
-    is_latest = last is None or last.at <= row.at
-    before = last.entry if last and is_latest else _Entry()
+    use, at = row.bill.cache, row.at
+    is_latest = last is None or last.at <= at
+    entry = before = last.entry if last is not None and is_latest else _Entry()
     if before.would_renew:
-        owed_since = _reach(before)
-        before.would_renew = min(before.would_renew, max(row.at - before.start, 0) // before.interval)
-        account.add(row, KEEP_WARM, could=-before.would_renew * before.renewal_cost, at=min(row.at, owed_since))
-        before.renewal_cost = 0  # a turn that gets no answer ends the renewals, and leaves the entry to its retry
-    entry = before
+        if at >= before.start + before.interval:
+            sent = min(before.would_renew, (at - before.start) // before.interval)
+            account.add(row, KEEP_WARM, could=-sent * before.renewal_cost, at=min(at, _reach(before)))
+        else:
+            sent = 0
+        # A turn that gets no answer ends the renewals too, and leaves the entry to its retry.
+        before.would_renew, before.renewal_cost = sent, 0
     if use is not None and not use.price.is_unknown:
-        entry = _Entry(row.at, start, micros(note.lifetime), target=f"{use.first.provider}/{use.first.model}")
-        kept = _credit_warmth(account, row, use, before, entry) if start > before.start + before.lifetime else 0
+        first, (lifetime, interval) = use.first, _timing(note.lifetime)
+        entry = _Entry(at, at + int(note.delay * 1e6), lifetime, interval, f"{first.provider}/{first.model}")
+        is_late = entry.start > before.start + before.lifetime and before.tokens
+        kept = _credit_warmth(account, row, use, before, entry) if is_late else 0
         if note.markers == "on":
             _credit_markers(account, row, use, kept)
         elif note.markers == "observe" and row.fingerprint is not None:
             _estimate_markers(account, row, use, row.fingerprint, before, entry)
-        if renewals := warmth.most_renewals(note, use):
-            entry.tokens = warmth.tokens_at_stake(note, use)
-            entry.hourly = use.first.cache_read + use.first.cache_write - entry.tokens
+        renewals, cost, tokens = warmth.outlook(note, use)
+        if renewals:
+            entry.tokens, entry.hourly = tokens, first.cache_read + first.cache_write - tokens
             if note.keep_warm == "observe":
-                entry.would_renew, entry.renewal_cost = renewals, warmth.renewal_cost(use)
-                entry.interval = max(micros(warmth.interval(note.lifetime)), 1)
-    is_needed = last or entry.tokens or entry.unmarked_tokens or note.may_end_renewals
-    return _Conversation(row.key, row.team, row.at, entry) if is_latest and is_needed else None
+                entry.would_renew, entry.renewal_cost = renewals, cost
+    is_needed = last is not None or entry.tokens or entry.unmarked_tokens or note.may_end_renewals
+    return _Conversation(at, entry) if is_latest and is_needed else None
+
+
+@lru_cache(maxsize=64)
+def _timing(lifetime: float) -> tuple[int, int]:
+    return micros(lifetime), max(micros(warmth.interval(lifetime)), 1)
 
 
 def _credit_warmth(account: _Account, row: Row, use: CacheUse, before: _Entry, entry: _Entry) -> int:

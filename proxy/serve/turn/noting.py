@@ -14,8 +14,8 @@ def note_plan(exchange: Exchange, plan: Plan, target: Target, *, is_own: bool, m
     """`is_own`: it runs on the caller's credential. `may_continue`: a later turn may, as none does a compaction."""
     key, settings, renewer = exchange.scope.key, exchange.table.config.cache, exchange.runtime.renewer
     draft, provider, keep_warm = plan.draft, target.provider, key.keep_warm or settings.keep_warm
-    note = Note(provider.cache_rules.lifetime or USUAL_LIFETIME, may_end_renewals=keep_warm == "on")
-    outline = draft.outline
+    note, outline = Note(provider.cache_rules.lifetime or USUAL_LIFETIME), draft.outline
+    note.may_end_renewals = keep_warm == "on"
     if plan.is_marked:
         note.markers = "on"
     elif draft.traits & (m.RESULT | m.MARKED) == m.RESULT and (key.add_markers or settings.add_markers) == "observe":
