@@ -61,9 +61,10 @@ class Team:
             await eventually(lambda: math.inf not in self._times())
             if not self._times() or min(self._times()) > until:
                 break
-            self.now = max(self.now, min(self._times()))
-            for proxy in self.proxies:
+            due_at = min(self._times())
+            for proxy in self.proxies:  # in real time, their rows would long be in
                 await proxy.runtime.recorder.ledger.flush()
+            self.now = max(self.now, due_at)
             await asyncio.gather(*(proxy.runtime.renewer.renew_due() for proxy in self.proxies))
         self.now = until
 
