@@ -1,6 +1,7 @@
 """An issuer's signing keys: fetched in the background, renewed, and kept through its outages."""
 
 import asyncio
+import base64
 import contextlib
 import math
 import ssl
@@ -13,7 +14,7 @@ import aiohttp
 import jwt
 
 from proxy.config.schema import MB
-from proxy.config.urls import is_loopback, parse_url, private_url
+from proxy.config.urls import Origin, is_loopback, parse_url, private_url
 from proxy.messages.stream.message import as_list, as_object
 from proxy.messages.wire.text import read_object
 
@@ -98,12 +99,8 @@ class SigningKeys:
 async def _get(url: str) -> dict[str, Any]:
     place = private_url(url)
     tls = await asyncio.to_thread(ssl.create_default_context) if place.origin.tls else True
-    proxy = getproxies_environment().get("https")
-    if proxy is None or is_loopback(place.origin.host) or proxy_bypass_environment(place.origin.address):
-        proxy = None
-    elif "://" not in proxy:
-        proxy = f"http://{proxy}"
-    async with aiohttp.ClientSession() as session, session.get(url, allow_redirects=False, ssl=tls, proxy=proxy) as got:
+    options = _proxy_options(place.origin)
+    async with aiohttp.ClientSession() as session, session.get(url, allow_redirects=False, ssl=tls, **options) as got:
         if got.status != 200:
             raise ValueError(f"{place.shown} answered {got.status}, and only a 200 is used")
         body = b""
@@ -112,6 +109,16 @@ async def _get(url: str) -> dict[str, Any]:
     if len(body) > MB or (document := read_object(body)) is None:
         raise ValueError(f"{place.shown} is not a JSON object of at most 1 MB")
     return document
+
+
+def _proxy_options(origin: Origin) -> dict[str, Any]:
+    """The proxy's password goes in a header, because aiohttp's errors quote the proxy's URL and are logged."""
+    url = getproxies_environment().get("https")
+    if url is None or is_loopback(origin.host) or proxy_bypass_environment(origin.address):
+        return {}
+    proxy = parse_url(url if "://" in url else f"http://{url}")
+    login = proxy.userinfo and base64.b64encode(proxy.userinfo.encode()).decode()
+    return {"proxy": proxy.shown, "proxy_headers": {"proxy-authorization": f"Basic {login}"} if login else None}
 
 
 def _signing_keys(entries: list[Any]) -> dict[str | None, jwt.PyJWK]:

@@ -135,3 +135,19 @@ async def test_a_key_that_is_not_for_signatures_is_skipped(issuer, entry):
     assert "no asymmetric signing key" in await problem_with(issuer.url)
     issuer.keys = [entry, public_key("two")]
     assert await signing_keys.SigningKeys(issuer.url, None, pytest.fail).find("two") is not None
+
+
+async def test_a_refusing_https_proxy_is_reported_without_its_password(monkeypatch):
+    heads = []
+
+    async def refuse(reader, writer):
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 407 Who\r\ncontent-length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as hop:
+        monkeypatch.setenv("https_proxy", f"http://ana:hunter2@127.0.0.1:{hop.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "localhost")
+        problem = await problem_with("https://issuer.invalid")
+    assert "407" in problem and "hunter2" not in problem
+    assert heads[0].startswith(b"CONNECT issuer.invalid:443") and b"Basic YW5hOmh1bnRlcjI=" in heads[0]
