@@ -1,5 +1,6 @@
 """`seamline check`."""
 
+import contextlib
 import json
 import tomllib
 
@@ -10,19 +11,15 @@ from proxy.config.checks import check_exposure, check_extras
 from proxy.config.clouds import BEDROCK, endpoint_of
 from proxy.config.people import Override
 from proxy.config.problems import ConfigError
-from proxy.config.schema import CLOUD_AUTHS, Config, Issuer, Settings
+from proxy.config.schema import CLOUD_AUTHS, Config, Issuer, Server, Settings
+from proxy.money.ledger.database import LedgerError
+from proxy.money.ledger.store import Store
 from proxy.net.compiled import RELAY
 from proxy.routing.providers.base import Provider
 from proxy.routing.providers.credentials import credential_for
 from proxy.routing.providers.identities import IDENTITIES, MissingCredentialError
 from proxy.routing.providers.model_ids import geography
 from proxy.routing.table import RoutingTable
-
-_WITHOUT_KEYS = {
-    True: "every caller gets 401",
-    False: "any caller is served",
-    None: "any caller is served, unless the ledger shows that a client key was ever used",
-}
 
 
 @app.command()
@@ -57,7 +54,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
     _section("Routes", routes)
     keys = {name: _describe_key(key) for name, key in config.keys.items()}
     if keys or not config.issuers:
-        _section("Client keys", keys or {"none": _WITHOUT_KEYS[config.server.require_key]})
+        _section("Client keys", keys or {"none": _without_keys(config.server)})
     if config.issuers:
         _section("Issuers", {name: _describe_issuer(issuer) for name, issuer in config.issuers.items()})
     budgets = {
@@ -70,6 +67,17 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
         _section(
             "Seamline's own Advisor", {advisor.mode: f"{advisor.model}, at most {advisor.max_uses} times a tool loop"}
         )
+
+
+def _without_keys(server: Server) -> str:
+    """Who is served when there is no key. Only a ledger in a file is asked, so that nothing is sent."""
+    if server.require_key is not None:
+        return "every caller gets 401" if server.require_key else "any caller is served"
+    store = Store(str(server.ledger))
+    with contextlib.suppress(LedgerError):
+        if not store.is_postgres and store.has_keyed_request():
+            return "every caller gets 401, since the ledger shows past keys. Make a key, or set require_key = false"
+    return "any caller is served, unless the ledger shows that a client key was ever used"
 
 
 def _describe(provider: Provider) -> str:

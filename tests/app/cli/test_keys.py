@@ -146,6 +146,15 @@ def test_check_shows_a_keys_limits(config):
     assert "old  models: all; providers: all\n" in shown
 
 
+def test_check_says_that_keys_in_the_ledger_shut_callers_out(config):
+    config.write_text('[server]\nledger = "spend.db"\n')
+    ledger = config.with_name("spend.db")
+    assert "any caller is served" in seamline("check", "--config", config).stdout and not ledger.exists()
+    with closing(Store(str(ledger)).open()) as db, db.transaction():
+        write_rows(db, [Row(micros(time.time()), "id", "ana")])
+    assert "none  every caller gets 401" in seamline("check", "--config", config).stdout
+
+
 def test_every_setting_has_a_flag_and_outlives_rotation(config):
     flags = (
         "--models a*,b --models c --providers home --paths /v1/files* --team t --budget 1 --period day "
