@@ -311,6 +311,7 @@ async def test_an_observed_conversation_that_never_comes_back_is_charged_once(te
     assert await team.account() == charged and not proxy.runtime.renewer.held
     printed = seamline("savings", "--ledger", location, "--by", "key,day", "--json")
     assert [(row["key"], row["couldSaveUsd"]) for row in json.loads(printed[1])["rows"]] == [("ana", charged[1])]
+    assert seamline("savings", "--ledger", location)[1].split()[:4] == ["lever", "saved", "could", "save"]
     with contextlib.closing(Store(location).open()) as db:
         savings.prune(db, micros(time.time()) + DAY)
         assert await team.account() == charged

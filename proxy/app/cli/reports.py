@@ -28,6 +28,7 @@ LedgerFlag = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Only = Annotated[str | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
 
 _HEADINGS = {
     "inputTokens": "input",
@@ -39,6 +40,8 @@ _HEADINGS = {
     "unpricedUsd": "unpriced",
     "estimatedUsd": "estimated",
     "ownCostUsd": "on own credentials",
+    "savedUsd": "saved",
+    "couldSaveUsd": "could save",
 }
 
 
@@ -54,7 +57,7 @@ def ask_ledger(config: Path | None, location: str | None, question: Callable[[Da
             served = config or "with no config"
             raise ConfigError(
                 f"ledger: {location}: does not exist, so this user has not served {served} yet. "
-                "Give the server's --config, or the --ledger that it logs."
+                "Give the server's --config, or the --ledger that it logs, as after --simulate."
             )
     try:
         with Store(location).reading() as db:

@@ -6,13 +6,22 @@ from typing import Annotated
 import typer
 
 from proxy.app.cli.app import ConfigFile, app
-from proxy.app.cli.reports import AsCsv, AsJson, LedgerFlag, ask_ledger, one_format, print_csv, print_json, print_table
+from proxy.app.cli.reports import (
+    AsCsv,
+    AsJson,
+    LedgerFlag,
+    Only,
+    ask_ledger,
+    one_format,
+    print_csv,
+    print_json,
+    print_table,
+)
 from proxy.messages.stream.message import Json
 from proxy.money.ledger import savings_report
 from proxy.money.ledger.savings_report import DIMENSIONS, KEEP_WARM, MARKERS, TOTALS
 from proxy.money.units import clean
 
-Only = Annotated[str | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
 _SETTINGS = {KEEP_WARM: "keep_warm", MARKERS: "add_markers"}
 
 

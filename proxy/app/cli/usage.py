@@ -5,10 +5,18 @@ from typing import Annotated
 import typer
 
 from proxy.app.cli.app import ConfigFile, app
-from proxy.app.cli.reports import AsCsv, AsJson, LedgerFlag, ask_ledger, one_format, print_csv, print_json, print_table
+from proxy.app.cli.reports import (
+    AsCsv,
+    AsJson,
+    LedgerFlag,
+    Only,
+    ask_ledger,
+    one_format,
+    print_csv,
+    print_json,
+    print_table,
+)
 from proxy.money.ledger import reports
-
-Only = Annotated[str | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
 
 
 @app.command()
