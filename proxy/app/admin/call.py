@@ -61,6 +61,14 @@ class Call:
             raise ApiError(400, "The body must be a JSON object.")
         return body
 
+    async def read_ledger(self, report: Callable[[Database], _Shown]) -> _Shown:
+        recorder = self.runtime.recorder
+        recorder.flush()
+        try:
+            return await recorder.ledger.read(report)
+        except LedgerError as error:
+            raise ApiError(503, f"The ledger cannot be read: {error}") from None
+
     async def with_spend(self, show: Callable[[Database | None], _Shown]) -> _Shown:
         """`show` gets no ledger if that is down, so that keys can still be seen and managed."""
         recorder = self.runtime.recorder

@@ -1,10 +1,9 @@
 """The account of cache savings, over the management API."""
 
 from proxy.app.admin.call import Call
-from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger import savings_report
-from proxy.money.ledger.database import Database, LedgerError
+from proxy.money.ledger.database import Database
 
 
 async def savings(call: Call) -> Json:
@@ -14,7 +13,4 @@ async def savings(call: Call) -> Json:
         rows, losing = savings_report.savings(db, call.query), savings_report.losing_keys(db)
         return {"rows": rows, "losingKeys": sorted(key for key in losing if key == call.query.get("key", key))}
 
-    try:
-        return await call.runtime.recorder.ledger.read(report)
-    except LedgerError as error:
-        raise ApiError(503, f"The ledger cannot be read: {error}") from None
+    return await call.read_ledger(report)

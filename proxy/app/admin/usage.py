@@ -7,7 +7,7 @@ from proxy.app.admin.call import Call, Page
 from proxy.messages.errors import ApiError
 from proxy.messages.wire.splice import encode
 from proxy.money.ledger import reports
-from proxy.money.ledger.database import Database, LedgerError
+from proxy.money.ledger.database import Database
 from proxy.money.ledger.queries import Query
 from proxy.money.ledger.sessions import sessions as list_sessions
 from proxy.money.ledger.sheets import as_csv, for_excel
@@ -37,7 +37,7 @@ async def usage(call: Call) -> Page:
         paid = [row | {"companyCostUsd": row["costUsd"] - row["ownCostUsd"]} for row in rows]
         return for_excel((*columns[:-1], "companyCostUsd", "ownCostUsd"), paid)
 
-    return Page(await _read(call, sheet), _CSV)
+    return Page(await call.read_ledger(sheet), _CSV)
 
 
 async def requests(call: Call) -> Page:
@@ -55,13 +55,4 @@ async def events(call: Call) -> Page:
 
 
 async def _json(call: Call, report: Callable[[Database, Query], Any]) -> Page:
-    return Page(await _read(call, lambda db: encode(report(db, call.query))))
-
-
-async def _read(call: Call, job: Callable[[Database], bytes]) -> bytes:
-    recorder = call.runtime.recorder
-    recorder.flush()
-    try:
-        return await recorder.ledger.read(job)
-    except LedgerError as error:
-        raise ApiError(503, f"The ledger cannot be read: {error}") from None
+    return Page(await call.read_ledger(lambda db: encode(report(db, call.query))))
