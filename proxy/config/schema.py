@@ -56,7 +56,8 @@ class Server(Section, frozen=True):
     admin_token: Filled | None = None
     viewer_token: Filled | None = None
     trusted_proxies: tuple[Filled, ...] = ()
-    require_key: bool | None = None  # unset, it is true once the ledger holds a request made with a client key
+    # If this is unset, it is true once the ledger holds a request made with a client key.
+    require_key: bool | None = None
     tls_cert: Filled | None = None
     tls_key: Filled | None = None
     state: Filled | None = None
@@ -75,10 +76,10 @@ class Server(Section, frozen=True):
     kept_bodies_mb: Amount = 512
     outline_cache_mb: Amount = 512
     connect_timeout_seconds: Seconds = 10
-    # A minute past the SDKs' own limit, so that a ten-minute unstreamed answer is never cut here.
+    # This is a minute past the SDKs' own limit, so that a ten-minute unstreamed answer is never cut here.
     upstream_timeout_seconds: Seconds = 660
     client_timeout_seconds: Seconds = 300
-    # Longer than a load balancer's usual 60, so that it is the one to close an idle connection.
+    # This is longer than a load balancer's usual 60, so that the balancer is the one to close an idle connection.
     idle_timeout_seconds: Seconds = 120
     ping_seconds: Seconds = 15
     drain_seconds: Annotated[float, Meta(ge=0)] = 60

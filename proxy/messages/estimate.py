@@ -24,7 +24,7 @@ class Demand(Struct, gc=False):
 
     prompt_tokens: int  # an estimate
     max_tokens: int | None = None
-    is_marked: bool = False  # so its prompt may be written to the cache
+    is_marked: bool = False  # It has a cache marker, so its prompt may be written to the cache.
     modifiers: Modifiers = (None, None, None)  # as a usage would report them
 
 

@@ -20,11 +20,11 @@ from proxy.money.ledger.reservations import LAPSE_SECONDS, TEAM_MARK, BudgetScop
 from proxy.money.units import nanos, period_at
 
 _ROUND_SECONDS = 0.5
-_GAP_SECONDS = 0.01  # between rounds, so that a rush shares them
+_GAP_SECONDS = 0.01  # Rounds are this far apart, so that requests in a rush share them.
 _SECOND_LOOK_SECONDS = 0.1  # time for a request that has just ended elsewhere to reach the ledger
-_PATIENCE_SECONDS = 2.0  # after which the ledger counts as down
-_FIRST_LOOK_SECONDS = 0.25  # the same, for a budget that is new to this process or far from spent
-_FAR = 20  # requests like this one
+_PATIENCE_SECONDS = 2.0  # A ledger that takes longer to answer counts as down.
+_FIRST_LOOK_SECONDS = 0.25  # A budget that is new to this process, or far from spent, waits only this long.
+_FAR = 20  # A budget is far from spent while it has room for this many requests of the present size.
 _IDLE_SECONDS = 120.0
 _MOST_IDLE = 1000
 _UNLIMITED = 2**62
@@ -36,7 +36,7 @@ class Account:
 
     scope: BudgetScope
     settings: Key
-    ends_at: float  # when its period does
+    ends_at: float  # This is when its period ends.
     budget: int = _UNLIMITED  # a reload may lift a budget while requests still hold part of it
     spent: int = 0  # never more than the truth, so that nobody is told "spent" who is not
     reserved: int = 0
@@ -69,7 +69,7 @@ class _Waiter:
     reservation: Reservation
     amount: int
     is_granted: bool = False
-    # The round's claims once it has answered; `None` if the ledger did not.
+    # This gets the round's claims, or `None` if the ledger did not answer.
     answer: asyncio.Future[dict[BudgetScope, Claim] | None] = field(default_factory=asyncio.Future)
 
 
@@ -187,7 +187,7 @@ class Budgets:
 
     async def close(self) -> None:
         if self._has_row:
-            with contextlib.suppress(LedgerError, TimeoutError):  # then the row lapses
+            with contextlib.suppress(LedgerError, TimeoutError):  # A row that cannot be released lapses by itself.
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await self._ledger.write(self._holder.release)
 
@@ -203,7 +203,7 @@ class Budgets:
             return None
         self._waiters.append(waiter)
         try:
-            # Not `timeout`, which could cancel this task after the round has granted its request.
+            # `asyncio.timeout` is not used, since it could cancel this task after the round has granted its request.
             await asyncio.wait([waiter.answer], timeout=patience)
             return waiter.answer.result() if waiter.answer.done() else None
         finally:

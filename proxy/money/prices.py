@@ -58,7 +58,7 @@ class Price(Struct, frozen=True, gc=False):
     cache_write_1h: int
     web_search: int
     is_guess: bool  # the model has no price, and this is another's
-    is_unknown: bool  # nor is it a Claude model, so the guess is good only for budgets
+    is_unknown: bool  # The model has no price and is not Claude, so the guess is good only for budgets.
     long_from: int = 0
     long: "Price | None" = None
 
@@ -93,7 +93,7 @@ class Prices:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._table = built_in()
-        # The most specific pattern first: one that names a provider, then the one that spells out more.
+        # The most specific pattern comes first: one that names a provider, then the one that spells out more.
         self._patterns = sorted(config.prices, key=lambda glob: ("/" not in glob, -len(glob.replace("*", ""))))
         targets = (target.partition("/")[2] for combo in config.combos.values() for target in combo.targets)
         self._named = {*self._table.models, *config.prices, *targets}

@@ -30,7 +30,8 @@ class Dialer:
         self._ca_file = environ.get("SSL_CERT_FILE") or None
         if self._ca_file and not os.path.isfile(self._ca_file):
             raise ConfigError(f"SSL_CERT_FILE: {self._ca_file} is not a file.")
-        self._sessions: dict[Origin, tuple[ssl.SSLSession | None, float]] = {}  # and when each was taken
+        # Each session is kept with the time when it was taken.
+        self._sessions: dict[Origin, tuple[ssl.SSLSession | None, float]] = {}
         self._addresses: dict[Origin, tuple[Sequence[aiohappyeyeballs.AddrInfoType], float]] = {}
         self._proxy: BaseUrl | None = None
         if url := environ.get("https_proxy") or environ.get("HTTPS_PROXY"):
@@ -43,7 +44,7 @@ class Dialer:
     def _tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self._ca_file)
         context.set_alpn_protocols(["http/1.1"])
-        context.options |= ssl.OP_NO_RENEGOTIATION  # so that a write never has to wait for a read
+        context.options |= ssl.OP_NO_RENEGOTIATION  # A write must never have to wait for a read.
         return context
 
     async def connect(self, origin: Origin, timeout: float) -> Connection:

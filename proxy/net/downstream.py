@@ -238,7 +238,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         """The client will send no more. It may still be waiting for its answer."""
         if self._half_close is None:
             is_owed = self._body is not None or self._parser.heads_read > self._begun
-            # With no way to ask, an end in the middle of a response is taken for leaving, which it nearly always is.
+            # If the client cannot be nudged, an end in mid-response is taken to mean that it left, as it nearly always
+            # has.
             if is_owed and (self.answer is None or self.answer.can_nudge):
                 self._half_close = HalfClose(self.transport, self._nudge)
             else:

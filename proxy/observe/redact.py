@@ -24,7 +24,7 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _NAME = re.compile(r"[\w.:/@\[\]-]{1,80}")
-# What comes before a quoted name that belongs to the protocol or the tools, and not to what anyone wrote.
+# These words come before a quoted name that belongs to the protocol or the tools, and not to what anyone wrote.
 _BEFORE_A_NAME = re.compile(
     r"(?:\b(?:argument|beta|field|function|header|id|level|model|name|named|parameter|propert(?:y|ie)|reference|role"
     r"|tag|tool|type|using|use|should be|must be)s?|['\"],? (?:or|and)|['\"],):? ?$",

@@ -74,5 +74,5 @@ def _write_all(data: bytes) -> None:
     while data:
         try:
             data = data[os.write(2, data) :]
-        except BlockingIOError:  # whoever shares the pipe made it so
+        except BlockingIOError:  # Another process that shares the pipe has made it non-blocking.
             select.select([], [2], [])

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from proxy import __version__
 from proxy.net import compiled
 
-_RECENT_SAMPLES = 30  # longer than a usual scrape interval, so that no stall falls between two scrapes
+_RECENT_SAMPLES = 30  # These span more than a usual scrape interval, so that no stall falls between two scrapes.
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 _SIZES = {
     "process_resident_memory_bytes": "Resident memory of all workers.",

@@ -8,7 +8,7 @@ from proxy.messages.outline.model import Outline
 from proxy.messages.wire.splice import decode_items, edit_object, field
 
 _USUAL_OPENING = b'{"role":"user","content":"'
-_MOST_BLOCKS = 1000  # of a first message that name its conversation
+_MOST_BLOCKS = 1000  # Only this many blocks of a first message go into its conversation's name.
 
 
 def digest(*parts: bytes) -> bytes:

@@ -52,8 +52,8 @@ class Context:
             record,
         )
         self.ticket: Ticket | None = None
-        self.place: Place | None = None  # if one of its targets has a queue
-        self.timed: list[Timed] = []  # whatever else is to hear the worker's clock
+        self.place: Place | None = None  # It has a place only if one of its targets has a queue.
+        self.timed: list[Timed] = []  # These also get the ticks of the worker's clock.
         self.has_begun = False  # the client has part of its answer, which no budget cuts
         self._answer_room: Lease | None = None
 

@@ -36,7 +36,7 @@ _NO_PROFILE = {("apac.", "claude-sonnet-4-5"), ("apac.", "claude-sonnet-4-6"), (
 _NEW_VERSION = "2026-10-21"
 _SEARCH_BETA = "tool-search-tool-2025-10-19"
 _EDITS_BETA = "context-management-2025-06-27"
-# Fewer than a live cloud takes, as on a model that it has only just begun to serve.
+# These are fewer betas than a live cloud takes, as for a model that it has only just begun to serve.
 _BETAS = {
     *(_SEARCH_BETA, _EDITS_BETA, "claude-code-20250219", "interleaved-thinking-2025-05-14", "effort-2025-11-24"),
     *("context-1m-2025-08-07", "structured-outputs-2025-12-15", "token-counting-2024-11-01"),

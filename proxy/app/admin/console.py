@@ -23,7 +23,7 @@ _HEADERS = {
     "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
-    "cache-control": "no-cache",  # so that an upgrade never mixes old modules with new
+    "cache-control": "no-cache",  # An upgrade must never mix old modules with new.
 }
 
 

@@ -13,7 +13,7 @@ from proxy.routing.providers.formats import HEAL_CAUSES
 class Note(Struct, frozen=True, omit_defaults=True):
     what: str = ""
     advice: str = ""
-    title: str = ""  # left out, the page makes one from the code
+    title: str = ""  # If this is empty, the page makes a title from the code.
     kind: str = ""  # its mark on the chart; a routine decision has none
     variants: dict[str, str] = {}  # advice that replaces the usual: for a miss by its author, else by circumstance
     verdict: str = ""  # of a miss, with places for its author, its place and its cost
@@ -29,7 +29,7 @@ _ALL_FAILED = "Clients retry this. Every target that was tried failed, so check 
 _CHECK_THE_ACCOUNT = "Check that provider's key, its credit and its access to the model."
 _ASK_FOR_QUOTA = "If this is frequent, ask for more quota, or set queue_seconds so that requests wait their turn."
 
-# By outcome. One with a status after it wins over `4xx`, and that over the outcome alone.
+# These are keyed by outcome. A key with the exact status wins over one with `4xx`, and that over the outcome alone.
 _ENDINGS = {
     "upstream-error": _error(
         "The provider failed", "It answered with an error of its own.", _STAND_IN, all=_ALL_FAILED

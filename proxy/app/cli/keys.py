@@ -52,7 +52,7 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 def key(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", hidden=True)],
-    # Not SEAMLINE_CONFIG: a script that only prints a key must not start to edit the file.
+    # This ignores SEAMLINE_CONFIG, since a script that only prints a key must not start to edit the file.
     config: Annotated[Path | None, _option("FILE", "Add the key to this config file.", "--config", "-c")] = None,
     revoke: Annotated[bool, typer.Option("--revoke", help="Remove the key from the config file instead.")] = False,
     rotate: Annotated[bool, typer.Option("--rotate", help="Give the key a new secret, and keep its settings.")] = False,

@@ -61,7 +61,7 @@ def _mend(path: Path) -> str:
         typer.echo(f"seamline: {path}: {_warning(unread)}", err=True)
     if not removed:
         return "Nothing else in it needs Seamline." if unread else "Nothing in it needs Seamline."
-    path = path.resolve()  # so that a link to it stays a link
+    path = path.resolve()  # A symbolic link to the file must stay a link.
     backup = _reserve_backup(path)
     try:
         replace_file(backup, source, stat.S_IMODE(before.st_mode), b"")

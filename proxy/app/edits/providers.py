@@ -86,7 +86,7 @@ def _changes_to(
         _check_new_credential(old, given)
         cleared += [*bound, "capabilities"]
     elif written and old.format != "anthropic":
-        # Written down, a URL that follows from the region would stay behind when that changes.
+        # A URL that follows from the region is not written down, or it would stay behind when the region changes.
         given = {key: value for key, value in given.items() if key != "base_url" or key in written}
     # One credential takes the place of another.
     if "api_key" in given or given.get("auth") in CLOUD_AUTHS:

@@ -164,7 +164,7 @@ async def _work(worker: Worker, lender: Lender, companion: Companion | None, spa
     loop.add_signal_handler(signal.SIGTERM, worker.stop)
     loop.add_signal_handler(signal.SIGHUP, worker.reload)
     loop.add_signal_handler(handover.RETIRE, retire)
-    if spare is not None:  # else Ctrl-C would arrive twice: from the terminal and from the supervisor
+    if spare is not None:  # A supervised worker would get Ctrl-C twice: from the terminal and from the supervisor.
         loop.add_signal_handler(signal.SIGINT, worker.stop)
         upgrader = Upgrader(worker.runtime.log)
         loop.add_signal_handler(handover.UPGRADE, lambda: upgrader.start(is_leaving=worker.runtime.is_leaving))

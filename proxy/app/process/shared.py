@@ -25,7 +25,7 @@ class Flag(enum.IntEnum):
     """Each value is the position of a byte that is set once and never cleared."""
 
     HAS_HAD_KEYS = 8
-    HAD_KEYS_EARLIER = 9  # as the ledger or the replaced instance says
+    HAD_KEYS_EARLIER = 9  # The ledger or the replaced instance tells of them.
     LEDGER_WAS_READ = 10
 
 

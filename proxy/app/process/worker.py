@@ -149,7 +149,8 @@ class Worker:
         runtime = self.runtime
         if runtime.open and runtime.is_draining:
             runtime.log.event("info", "Draining", open=len(runtime.open), seconds=runtime.table.server.drain_seconds)
-        await asyncio.sleep(0 if runtime.is_draining else TICK_SECONDS)  # for connections that were just accepted
+        # Connections that were just accepted need a moment to send their requests.
+        await asyncio.sleep(0 if runtime.is_draining else TICK_SECONDS)
         while runtime.open or (not runtime.is_draining and self._expects_requests()):
             if time.monotonic() >= self._deadline:
                 for request in list(runtime.open):

@@ -36,7 +36,7 @@ class Marker(Struct, gc=False):
     ttl: str | None = None
 
 
-# Any JSON but an object, so that a field that some block uses in another way does not make the request a misfit.
+# This takes any JSON but an object, so that a block that uses a field in another way can still be decoded.
 _Other = str | float | bool | list[Raw] | None
 
 
@@ -135,7 +135,7 @@ _decode_change = msgspec.json.Decoder(_ToolChange).decode
 _decode_tool = msgspec.json.Decoder(WireTool).decode
 _decode_tools = msgspec.json.Decoder(list[WireTool] | None).decode
 
-# Shared by every message that has one, which keeps cached outlines small.
+# Every message with such a block shares these objects, which keeps cached outlines small.
 _PLAIN_TEXT = Block("text", m.CONTENT)
 _BLANK_TEXT = Block("text", m.CONTENT | m.BLANK)
 _SOURCES = {
@@ -231,7 +231,7 @@ def _digest(wire: _WireBlock) -> Block:
         else:
             block = Block("text", m.CONTENT)
     elif kind == "tool_use":
-        # Written out, since every call of a long history comes by here.
+        # The checks are inlined, since they run for every call of a long history.
         call_id, name = wire.id if type(wire.id) is str else "", wire.name if type(wire.name) is str else ""
         block = Block("tool_use", _CALL if _is_client_id(call_id) else _CALL | m.ODD_ID, call_id, name)
         if not _is_object(wire.input):

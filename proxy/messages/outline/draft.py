@@ -29,7 +29,7 @@ class Draft:
         envelope, messages = outline.envelope, outline.messages
         self.outline, self.envelope, self.betas = outline, envelope, betas
         self.is_translated = False
-        self.resumes = envelope.resumes  # then the last message must stay as it was returned
+        self.resumes = envelope.resumes  # If the request resumes a turn, its last message must stay as it was returned.
         self._changes: dict[str, bytes | None] = {}
         self.system, self.tools, self.preamble_traits = envelope.system, envelope.tools, envelope.traits
         self.messages, self.traits = messages, messages[-1].traits_so_far if messages else 0

@@ -102,11 +102,11 @@ class Message(Struct, gc=False):
     start: int = -1
     end: int = -1
     raw: bytes | None = None  # only if it differs from the client's bytes
-    # Of the client's messages up to and including this one, so that a later turn need not go through them again.
+    # These sum up the client's messages up to and including this one, so that a later turn need not read them again.
     traits_so_far: int = 0
     blocks_so_far: int = 0
     ttls_so_far: tuple[str, ...] = ()  # of their first few cache markers
-    # Filled in on first use, and so kept for the conversation's later turns.
+    # These are filled in on first use, and so are kept for the conversation's later turns.
     digest: Any = None  # for the cache diagnosis
     memo: Any = None  # its translation
     files: tuple[int, int] | None = None  # how many it holds, and their bytes

@@ -30,7 +30,7 @@ _MOST_FIELDS = 1000
 _NULL = Raw(b"null")
 _COUNTED_MARKERS = 5  # one more than the API takes
 _MOST_DIGITS = 10
-_HAS_PARTS = MARKED | REFERENCES  # that a rule may have to edit one by one
+_HAS_PARTS = MARKED | REFERENCES  # A rule may have to edit the parts of such a block one by one.
 _COMMA = re.compile(rb"\s*+,")
 
 

@@ -93,7 +93,7 @@ def _as_content(result: Block, *, text_only: bool) -> list[Block]:
     for part in parts:
         name = referenced_name(part) if result.references else None
         block = read_block(part) if name is None else text_block(f"Tool found: {name}")
-        if block.type == "browser_state":  # which only a result may hold
+        if block.type == "browser_state":  # Only a result may hold such a block.
             block = part_as_text(block)
         if not block.traits & m.BLANK and (block.type == "text" or not text_only):
             blocks.append(block)

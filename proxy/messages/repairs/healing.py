@@ -47,16 +47,17 @@ class Refusal:
     message: str
     code: str
     sent: Draft
-    known: Lessons  # under which it was sent
+    known: Lessons  # These were in force when the request was sent.
 
 
 @dataclass(frozen=True, slots=True)
 class Heal:
     cause: str
     wording: str  # a pattern, found in the error's message or code
-    # Applies a lesson, and says whether that changed the draft. With none, a policy or a provider reads the lesson.
+    # This applies a lesson, and says whether the draft changed. If it is None, a policy or a provider reads the lesson.
     edit: Callable[[Draft, frozenset[str]], object] | None = None
-    # What to remember; nothing if a resend would be no different. With none, `ALWAYS` if the edit changes anything.
+    # This gives what to remember, or nothing if a resend would be no different. If it is None, the lesson is `ALWAYS`,
+    # provided that the edit changes anything.
     learn: Callable[[Refusal], Iterable[str]] | None = None
     statuses: tuple[int, ...] = (400,)
 

@@ -36,7 +36,8 @@ def remove_stale_searches(draft: Draft) -> int:
 
     if not any(is_stale(block) for _, block in draft.find(m.SEARCH)):
         return 0
-    if not can_search and (found := found_by_orphans(draft)):  # or nothing would be left to load them
+    # The tools that those searches found must be loaded, since no search is left to do it.
+    if not can_search and (found := found_by_orphans(draft)):
         tools = [(raw, tool.traits & m.DEFERRED and tool.name in found) for tool, raw in draft.open_tools()]
         if any(is_stranded for _, is_stranded in tools):
             draft.set_tools(

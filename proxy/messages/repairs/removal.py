@@ -151,7 +151,7 @@ def last_carrier(blocks: Sequence[Block], start: int = 0) -> int | None:
 def without_items(entries: Iterable[tuple[Tool | Block, bytes]], doomed: Collection[int]) -> list[bytes]:
     """Tools or system blocks, but for those at these indexes. A marker moves to the nearest earlier loaded one."""
     kept: list[bytes] = []
-    carrier: int | None = None  # unless it has a marker already
+    carrier: int | None = None  # This is the kept entry that can take a marker, unless it has one already.
     for index, (entry, raw) in enumerate(entries):
         if index not in doomed:
             if not entry.traits & m.DEFERRED:

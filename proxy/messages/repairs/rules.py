@@ -53,7 +53,7 @@ RULES = (
     Rule("advisor-malformed", m.MALFORMED, server_tools.remove_malformed_advice, needs_whole_history=False),
     Rule("empty-content", m.EMPTY, content.remove_empty_content, needs_whole_history=False),
     Rule("tool-id", m.ODD_ID, partial(client_tools.rename_tool_ids, illegal=True), first_party_only=True),
-    # Before the client pairs, since rejoining can bring a call back beside its result.
+    # This runs before the rules on client tools, since rejoining can bring a call back beside its result.
     Rule("advisor-split", m.LOOSE, server_tools.rejoin_split_advice),
     Rule("tool-id", m.UNPAIRED, partial(client_tools.rename_tool_ids, illegal=False)),
     Rule("orphan-tool-result", m.UNPAIRED, client_tools.keep_orphan_results),
@@ -63,7 +63,7 @@ RULES = (
     Rule("advisor-orphan-result", m.LOOSE, server_tools.restore_advisor_calls),
     Rule("server-tool-orphan", m.LOOSE, server_tools.remove_server_orphans),
     Rule("server-tool-orphan", m.ODD_ID, server_tools.remove_foreign_server_calls, first_party_only=True),
-    # After the server pairs, since what it may move depends on which calls are waiting.
+    # This runs after the rules on server tools, since what it may move depends on which calls are waiting.
     Rule("error-result", m.ODD_ERROR, tool_blocks.keep_errors_textual, needs_whole_history=False),
     Rule("dangling-citation", m.CITES, citations.drop_dangling_citations),
     Rule("trailing-thinking", m.THINKING, content.remove_trailing_thinking, needs_whole_history=False),

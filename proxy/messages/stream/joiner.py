@@ -13,8 +13,8 @@ from proxy.messages.stream.usage import DELTA_FRAMING, LegUsage, total_usage
 from proxy.messages.wire.sse import CR, EventBuffer, encode_event, event_name, next_event
 from proxy.messages.wire.text import read_object
 
-# At each event, what needs no decoding while the open block is plain: a run of its deltas, its usual stop and pings;
-# or the start of a text block. Else the data of one event that is laid out as usual.
+# This matches what needs no decoding while the open block is plain: a run of its deltas, its usual stop and pings,
+# or the start of a text block. Failing that, it matches the data of one event that is laid out as usual.
 _NEXT = re.compile(
     rb"((?:event: ?(?:(?:content_block_delta|ping)\ndata:.*+"
     rb'|content_block_stop\ndata: \{"type":"content_block_stop","index":\d++ *+\} *+)\n\n)++)'

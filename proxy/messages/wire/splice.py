@@ -15,7 +15,7 @@ Buffer = bytes | memoryview
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(_STRING + rb'|[^\s,\]}\[{"]++')
 _TOKEN = re.compile(_STRING + rb"|([\[{])|([\]}])")
-# A key, and its value if that is short and plain, as most are.
+# This matches a key, and also its value if that is short and plain, as most are.
 _MEMBER = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb')\s*+:\s*+("[^"\\]{0,80}+"|[-+.\w]*+)')
 _ITEM_LEAD = re.compile(rb"\s*+[\[,]\s*+")
 

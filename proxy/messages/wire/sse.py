@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-# As numbers, since `in` tries a needle of bytes as one first, and the exception costs more than the search.
+# These are numbers, since `in` first tries bytes as a number, and that exception costs more than the search.
 CR, _LF = b"\r\n"
 _TWO_LINE_ENDS = (b"\n\n", b"\n\r", b"\r\r")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")

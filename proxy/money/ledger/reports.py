@@ -132,7 +132,7 @@ def _sums(table: str, by: Sequence[str], query: Query, start: int, end: int, *, 
     """`start` and `end` are days for the table `days`, and times for `requests`."""
     own_cost = "own * cost" if table == "days" else entries.OWN_COST
     sources = [(table, _AS_STORED | {"own_cost": own_cost}), (f"unpriced_{table}", {"unpriced": "unpriced"})]
-    if flag(query, "estimates"):  # only on request, since it reads every entry
+    if flag(query, "estimates"):  # This is done only on request, since it reads every entry.
         sources.append(("requests", {"estimated": entries.ESTIMATED_COST}))
         sources += [("estimated_days", {"estimated": "estimated"})] * (table == "days")
     blank = dict.fromkeys(_IN_ROWS_ONLY, "''") if table == "days" or negated else {}

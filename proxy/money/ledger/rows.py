@@ -43,7 +43,8 @@ class Row(Struct, gc=False):
     is_side_call: bool = False
     note: Note | None = None
     can_wait: bool = False
-    waits: bool = False  # for the next batch, since another process may still be writing the turn before it
+    # The row waits for the next batch, since another process may still be writing the turn before it.
+    waits: bool = False
     miss: Miss | None = None
     saved_by_renewals: int = 0  # both are gross
     saved_by_markers: int = 0

@@ -24,7 +24,7 @@ def _last_turn(test: str) -> str:
     return f"(SELECT outcome || ' ' || entry {_ITS_ROWS} AND {test} AND {IS_TURN} ORDER BY at DESC, id DESC LIMIT 1)"
 
 
-# The main conversation decides how a session ended. Where every call looks like one on the side, those are it.
+# The main conversation decides how a session ended. If every call looks like a side call, the side calls decide.
 # A request that was refused unread has no provider, and could be of either kind.
 _MAIN = f"agent = '' AND NOT {IS_SIDE_CALL}"
 _HAS_MAIN = f"EXISTS (SELECT 1 {_ITS_ROWS} AND provider <> '' AND {_MAIN} AND {IS_TURN})"

@@ -72,7 +72,7 @@ def write_rows(db: Database, rows: Sequence[Row]) -> None:
     db.insert("requests", requests)
     db.insert("days", [(*names, *_sum(amounts)) for names, amounts in days.items()], _ADD_TO_DAYS)
     db.insert("sessions", list(map(_session, sessions.values())), _ADD_TO_SESSIONS)
-    for renewal in renewals:  # one at a time, since two may be of one session
+    for renewal in renewals:  # They are written one at a time, since two may belong to one session.
         db.insert("sessions", [renewal], _ADD_TO_SESSION_TOTALS)
     db.insert("events", _events(rows), _ADD_TO_EVENTS)
     _write_unpriced(db, [row for row in rows if row.bill.unpriced])

@@ -14,7 +14,7 @@ class Capabilities(Struct, frozen=True):
     web_fetch: bool = False
     count_tokens: bool = False
     renew: bool = False  # it takes `max_tokens` 0, which renews a cache entry
-    runs_claude: bool = False  # so it knows typed tools, cache markers and signed thinking
+    runs_claude: bool = False  # It knows typed tools, cache markers and signed thinking.
     is_strict: bool = False  # it checks ids and signatures as Anthropic does; a gateway issues its own
 
     def can_run(self, tool: Tool) -> bool:

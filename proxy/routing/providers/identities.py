@@ -45,7 +45,7 @@ class CloudLogin(NamedTuple):
 
 
 def _fetch_aws() -> Grant:
-    import botocore.auth  # for signing, which must not wait for an import on the loop
+    import botocore.auth  # Signing needs this, and must not wait for an import on the loop.
     import botocore.exceptions
     import botocore.session
     from botocore.credentials import EnvProvider, RefreshableCredentials
@@ -57,7 +57,7 @@ def _fetch_aws() -> Grant:
     if found is None:
         raise MissingCredentialError("none was found")
     frozen, seconds = found.get_frozen_credentials(), inf
-    if isinstance(found, RefreshableCredentials):  # which keeps its expiry private
+    if isinstance(found, RefreshableCredentials):  # This class keeps its expiry private.
         seconds = next((left for left in range(3600, 0, -5) if not found.refresh_needed(left)), 0)
     return Grant(frozen, (frozen.token or "", frozen.secret_key, frozen.access_key), seconds)
 

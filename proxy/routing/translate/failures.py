@@ -22,7 +22,7 @@ _STATUS_BY_CODE = {
     "server_is_overloaded|insufficient_system_resource": 529,
     "(?:invalid|unsupported|image)_.+|.+_(?:image|image_file|policy|policy_violation)|data_residency_mismatch": 400,
 }
-# What Seamline itself acts on. Other codes would mean nothing to a Messages client.
+# Seamline itself acts on these codes. Others would mean nothing to a Messages client.
 _KEPT_CODES = ("invalid_encrypted_content", "insufficient_quota")
 
 
@@ -43,7 +43,7 @@ def translate_error(status: int | None, body: Json | bytes) -> ApiError:
 def _read(body: Json | bytes) -> tuple[Json, str]:
     """The error's fields, and its words."""
     if isinstance(body, bytes):
-        # Gemini's comes inside an array.
+        # Gemini's error comes inside an array.
         value = as_object(read_object(b'{"value":%b}' % body)).get("value")
         document = as_object(next(iter(as_list(value)), value))
         body = document or {"error": body[:_LONGEST_TEXT].decode(errors="replace")}

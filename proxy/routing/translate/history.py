@@ -39,7 +39,7 @@ class Notes(Struct, gc=False):
     file_sizes: list[int]
     effort: str
     restarts: bool  # it holds a compaction
-    expires: bool  # once the user has spoken again
+    expires: bool  # The message is dropped once the user has spoken again.
 
 
 class Piece(Struct, gc=False):
@@ -49,7 +49,7 @@ class Piece(Struct, gc=False):
     orphans: tuple[str, ...]  # ids that it answers, though no such call is waiting
     carried_in: bool
     carried_out: bool
-    is_empty: bool  # then the turns on either side of it may merge
+    is_empty: bool  # The turns on either side of an empty piece may merge.
     data: bytes  # items of a JSON array, each after a comma
     calls: tuple[str, ...]
     dropped: dict[str, None]
@@ -123,7 +123,8 @@ class History:
             turn.waiting.update(set(message.answers).difference(orphans) if orphans else message.answers)
             turn.add(source.content, message.blocks)
         items: list[Json] = []
-        if turn.summary:  # as the user's words, since some hosts refuse a conversation that the assistant opens
+        # A summary goes as the user's words, since some hosts refuse a conversation that the assistant opens.
+        if turn.summary:
             opening = Turn("user", self._dialect, False)
             opening.parts.append(_SUMMARY + turn.summary)
             items, turn.carried = self._write(opening), False

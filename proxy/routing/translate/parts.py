@@ -122,7 +122,7 @@ class Turn:
             self.parts.append(Thought(block.get("thinking") or "", reasoning))
         else:
             self.drop("thinking")
-            if reasoning.labels_next:  # which is not reasoning, and so still returns
+            if reasoning.labels_next:  # The label of the next block is not reasoning, so it is still sent back.
                 reasoning.payload = None
                 self.parts.append(Thought("", reasoning))
 

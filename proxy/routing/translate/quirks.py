@@ -25,9 +25,9 @@ NO_EFFORT, NO_SUMMARY, NO_SEALED_REASONING = "no-effort", "no-summary", "no-seal
 NO_STOP, NO_SAMPLING = "no-stop", "no-sampling"
 OLDER_LIMIT_NAME, NEWER_LIMIT_NAME = "older-limit-name", "newer-limit-name"
 NO_STREAM_OPTIONS, NO_MARKER = "no-stream-options", "no-marker"
-MOST_TOKENS = "most-tokens:"  # and the highest `max_tokens` that the model takes
-TAKES_EFFORT = "effort:"  # and a level that the model takes
-UNREADABLE = "unreadable:"  # and the seal of a thinking block
+MOST_TOKENS = "most-tokens:"  # The highest `max_tokens` that the model takes follows the colon.
+TAKES_EFFORT = "effort:"  # A level that the model takes follows the colon.
+UNREADABLE = "unreadable:"  # The seal of a thinking block follows the colon.
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 

@@ -32,7 +32,7 @@ class ResponsesTranslator(Translator):
         super().__init__(*arguments, **options)
         self._items = Items()
         self._current = Item("")  # the item whose deltas fill the open block
-        self._phase = ""  # of the current message, until its text begins
+        self._phase = ""  # This holds the current message's phase until its text begins.
 
     def continuation(self, payload: bytes) -> str | None:
         try:

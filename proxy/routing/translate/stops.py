@@ -8,7 +8,7 @@ LONGEST_STOP = 1000  # this bounds both the text held back and the work for each
 
 class Stops:
     def __init__(self, sequences: Iterable[str]) -> None:
-        # Sorted, and none the start of another, so that a search need only look at two neighbours.
+        # These are sorted, and none is the start of another, so that a search need only look at two neighbours.
         self._sequences: list[str] = []
         for sequence in sorted(sequences):
             if not self._sequences or not sequence.startswith(self._sequences[-1]):

@@ -128,8 +128,8 @@ class Translator:
         if self._is_started:
             return
         self._is_started = True
-        # A fresh id, because some servers repeat theirs and Claude Code merges messages that share one. And the name
-        # that was asked for, because Claude Code drops the thinking of any other model when it resumes.
+        # The id is fresh, because some servers repeat theirs and Claude Code merges messages that share one. The model
+        # is the one that was asked for, because Claude Code drops the thinking of any other model when it resumes.
         message = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "content": []}
         ending = {"stop_reason": None, "stop_sequence": None, "usage": _NO_USAGE}
         self._out.append(encode_event("message_start", message={**message, "model": self._asked_model, **ending}))
@@ -229,7 +229,7 @@ class Translator:
 
     def _write_until_stop(self, stops: Stops, text: str, *, is_last: bool) -> None:
         text = stops.feed(text, is_last=is_last)
-        held, stops.held = stops.held, ""  # or opening the block would release it
+        held, stops.held = stops.held, ""  # Held text is set aside, since opening the block would release it.
         if text:
             self._write(b"text", text)
         stops.held = held

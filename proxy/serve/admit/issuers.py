@@ -19,7 +19,8 @@ _LOOK_SECONDS = 1.0
 class Issuers:
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._keys: dict[tuple[str, str | None], SigningKeys] = {}  # by where they come from, so a reload keeps them
+        # They are filed by where they come from, so that a reload keeps them.
+        self._keys: dict[tuple[str, str | None], SigningKeys] = {}
         self._is_reconfigured = asyncio.Event()
 
     def configure(self, config: Config) -> None:

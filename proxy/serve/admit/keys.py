@@ -24,7 +24,8 @@ from proxy.serve.admit.tokens import BadTokenError, Token, read_token
 CREDENTIAL_REPLACED = "caller-credential-replaced"
 _NO_KEY = "This proxy needs one of its own client keys, in x-api-key, Authorization: Bearer or seamline-key."
 _NO_ISSUER = "A JWT counts as one if its issuer (iss) and audience (aud) are those in the proxy's config."
-_MOST_TOKENS = 3  # one for each header, so that a stranger cannot make a request cost many signature checks
+# This allows one for each header, so that a stranger cannot make a request cost many signature checks.
+_MOST_TOKENS = 3
 _BASE_URL_HINTS = {"/messages": " Add /v1 to the base URL.", "/v1/v1/messages": " Take /v1 off the base URL."}
 _KEPT = (b"x-claude-code-session-id", b"x-claude-code-agent-id", b"user-agent", b"traceparent", b"tracestate")
 _LISTINGS = ("/v1/files", f"{MESSAGES}/batches")

@@ -109,7 +109,7 @@ class Rates:
         """What this instance has used since the last call, and the streams that it has open."""
         with self._tally.locked():
             place, slot = self._find(name, key)
-            # No more than is still in the buckets, or the end of a long outage would be charged for all of it.
+            # Only what is still in the buckets is reported, or a long outage's whole use would be charged at its end.
             requests, tokens = min(slot.unshared_requests, slot.requests + 1), min(slot.unshared_tokens, slot.tokens)
             slot.unshared_requests = slot.unshared_tokens = 0
             return Use(requests, tokens, self._open(place))

@@ -19,8 +19,8 @@ from proxy.messages.stream.message import as_list, as_object
 from proxy.messages.wire.text import read_object
 
 RENEW_SECONDS = 600.0
-_RETRY_SECONDS = 60.0  # after a failure; also the least time between fetches that unknown keys cause
-_FIRST_RETRY_SECONDS = 2.0  # while there are no keys at all
+_RETRY_SECONDS = 60.0  # This is the wait after a failure, and the least time between fetches that unknown keys cause.
+_FIRST_RETRY_SECONDS = 2.0  # This wait applies while there are no keys at all.
 _WAIT_SECONDS = 5.0
 _FETCH_SECONDS = 10.0
 _ASYMMETRIC = ("RS", "PS", "ES", "Ed")

@@ -33,7 +33,8 @@ class Token:
     issuer: str
     kid: str | None
     text: bytes = field(repr=False)
-    verified: "tuple[PyJWK, Person] | None" = None  # so that a connection's next request skips the signature
+    # The result is kept, so that a connection's next request skips the signature check.
+    verified: "tuple[PyJWK, Person] | None" = None
 
 
 def read_token(config: Config, credential: bytes) -> Token | None:
