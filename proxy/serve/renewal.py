@@ -31,6 +31,7 @@ from proxy.routing.table import Scope, Target
 from proxy.serve.admit.capacity import Capacity, Lease
 from proxy.serve.context import Context
 from proxy.serve.relay.client import ClientStream
+from proxy.serve.relay.home import Home
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.send import conclude, send
 
@@ -57,6 +58,7 @@ class _Held(Struct, gc=False):
     request: Outbound
     room: Lease
     lifetime: float
+    home: Home | None  # if its route has a queue
     due_at: float = math.inf  # unless it is waiting for its next renewal
     runs_out_at: float = 0.0
     left: int = 0  # renewals
@@ -102,7 +104,8 @@ class Renewer:
         if room.resize(size + _HELD_BYTES + 3 * sum(map(len, context.caller.named.values()))):
             turn = Record(record.id, MESSAGES, 0, record.time, "POST", record.owner, record.session, record.agent)
             turn.key, turn.team, turn.model, turn.lane = record.key, record.team, record.model, record.lane
-            self.held[name] = _Held(name, turn, context.caller, target, request, room, note.lifetime)
+            home = context.place.home if context.place else None
+            self.held[name] = _Held(name, turn, context.caller, target, request, room, note.lifetime, home)
 
     def end(self, record: Record, note: Note) -> None:
         """The turn is over, and its usage tells whether its entry is worth renewing."""
@@ -207,6 +210,8 @@ class Renewer:
                 runtime.metrics.count("renewal_cost_usd", (), dollars(record.bill.cost))
             elif context.ticket is not None:  # a budget refused it
                 context.ticket.settle(record.bill)
+        if held.home is not None and outcome != "failed" and self.held.get(held.name) is held:
+            held.home.note_answer(record, target)
         held.left -= 1
         if outcome == "read" and held.left:
             self._wait(held, now)

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.messages.wire.sse import frame
 from proxy.serve.relay import place
-from tests.support.blocks import SONNET, ask, dump, human
+from tests.support.blocks import SONNET, ask, dump, human, marked, say
 from tests.support.claude import ANSWER, answered
 from tests.support.events import message, stream
 from tests.support.proxies import eventually, raw_request
@@ -252,3 +252,15 @@ async def test_claude_code_finishes_a_turn_that_is_held_for_a_minute(serve, upst
     assert answered(await claude(proxy, "Hello", "--model", SONNET, ANTHROPIC_API_KEY="ci"))
     [row] = await proxy.logged(10)
     assert row["queuedMs"] > seconds * 900
+
+
+async def test_a_renewal_keeps_a_conversation_warm_at_its_account(serve, upstream):
+    config = CONFIG.replace('"secret-2",', '"secret-2", cache_ttl_seconds = 2,') + 'cache.keep_warm = "on"'
+    proxy = await serve(upstream, config=config)
+    large = whole(message("OK", cache_read_input_tokens=40_000))
+    upstream.will(limited(), *[large] * 4)
+    body = ask(human("Hi"), model="pair", system=[marked(say("Rules."))])
+    await proxy.post(body, x_api_key="ci")
+    await asyncio.sleep(2.1)  # the turn's own entry has run out by now
+    await proxy.post(body, x_api_key="ci")
+    assert [seen.provider for seen in upstream.seen if seen.json["max_tokens"]] == ["home", "away", "away"]
