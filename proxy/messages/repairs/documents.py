@@ -8,7 +8,7 @@ from proxy.messages.outline import model as m
 from proxy.messages.outline.draft import Draft, text_block, with_marker_of
 from proxy.messages.outline.model import Block, Place
 from proxy.messages.repairs.images import Attachment
-from proxy.messages.repairs.removal import edit_blocks, edit_parts, parts_of
+from proxy.messages.repairs.removal import edit_attachments, parts_of
 from proxy.messages.wire.splice import field
 
 _PATH = re.compile(r"messages\.(\d{1,9})\.content\.(\d{1,9})(?:\.tool_result\.content\.(\d{1,9}))?")
@@ -47,13 +47,7 @@ def leave_out_documents(draft: Draft, seals: Collection[str]) -> int:
     def edit(part: Block) -> Block:
         return with_marker_of(part, _REFUSED) if _is_pdf(part) and Attachment(part).seal in seals else part
 
-    edits = {}
-    for place, block in _holders(draft).items():
-        edited = edit_parts(block, map(edit, parts_of(block))) if block.traits & m.RESULT else edit(block)
-        if edited.raw != block.raw:
-            edits[place] = [edited]
-    edit_blocks(draft, edits)
-    return len(edits)
+    return edit_attachments(draft, _holders(draft), edit)
 
 
 def _holders(draft: Draft) -> dict[Place, Block]:

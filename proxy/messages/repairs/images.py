@@ -11,7 +11,7 @@ from proxy.messages.outline import model as m
 from proxy.messages.outline.draft import Draft, edit_block, text_block, with_marker_of
 from proxy.messages.outline.image_shape import media_type_of
 from proxy.messages.outline.model import Block
-from proxy.messages.repairs.removal import edit_blocks, edit_parts, parts_of
+from proxy.messages.repairs.removal import edit_attachments, parts_of
 from proxy.messages.wire import pictures
 from proxy.messages.wire.splice import edit_object, encode, field
 
@@ -79,10 +79,4 @@ def _edit_images(draft: Draft, trait: int, edit: Callable[[Block], Block]) -> in
     def edit_part(part: Block) -> Block:
         return edit(part) if part.type == "image" and part.traits & trait else part
 
-    edits = {}
-    for place, block in draft.open_places([place for place, _ in draft.find(trait)]).items():
-        edited = edit_parts(block, map(edit_part, parts_of(block))) if block.traits & m.RESULT else edit(block)
-        if edited.raw != block.raw:
-            edits[place] = [edited]
-    edit_blocks(draft, edits)
-    return len(edits)
+    return edit_attachments(draft, draft.open_places([place for place, _ in draft.find(trait)]), edit_part)

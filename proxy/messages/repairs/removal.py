@@ -5,7 +5,7 @@ constant text stands in where removal would leave a shape that the API refuses.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from proxy.messages.outline import model as m
 from proxy.messages.outline.blocks import read_block
@@ -86,6 +86,17 @@ def parts_of(result: Block) -> list[Block]:
 
 def edit_parts(result: Block, parts: Iterable[Block]) -> Block:
     return edit_block(result, content=edit_array(field(result.raw, "content"), [part.raw for part in parts]))
+
+
+def edit_attachments(draft: Draft, holders: Mapping[Place, Block], edit: Callable[[Block], Block]) -> int:
+    """Apply `edit` to each opened block, or to its parts if it is a result. Returns how many blocks changed."""
+    edits = {}
+    for place, block in holders.items():
+        edited = edit_parts(block, map(edit, parts_of(block))) if block.traits & m.RESULT else edit(block)
+        if edited.raw != block.raw:
+            edits[place] = [edited]
+    edit_blocks(draft, edits)
+    return len(edits)
 
 
 def may_precede_system(message: Message | None) -> bool:
