@@ -1,5 +1,6 @@
 """Provider URLs, as values."""
 
+import base64
 import ipaddress
 import re
 from typing import NamedTuple
@@ -33,6 +34,11 @@ class BaseUrl(NamedTuple):
     @property
     def is_anthropic(self) -> bool:
         return self.origin == (True, "api.anthropic.com", 443) and self.userinfo is None
+
+    @property
+    def basic_auth(self) -> str | None:
+        """The value of a header that carries the URL's user and password, if it has them."""
+        return f"Basic {base64.b64encode(self.userinfo.encode()).decode()}" if self.userinfo else None
 
     @property
     def shown(self) -> str:

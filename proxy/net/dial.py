@@ -1,7 +1,6 @@
 """Opens connections: verified TLS, and a CONNECT tunnel when `HTTPS_PROXY` asks for one."""
 
 import asyncio
-import base64
 import os
 import socket
 import ssl
@@ -94,8 +93,8 @@ class Dialer:
 
     async def _tunnel(self, proxy: BaseUrl, origin: Origin) -> Connection:
         lines = [f"CONNECT {origin.address} HTTP/1.1", f"host: {origin.address}"]
-        if proxy.userinfo:
-            lines.append(f"proxy-authorization: Basic {base64.b64encode(proxy.userinfo.encode()).decode()}")
+        if login := proxy.basic_auth:
+            lines.append(f"proxy-authorization: {login}")
         hop = await self._open(proxy.origin)
         try:
             answer = _TunnelAnswer()

@@ -13,7 +13,7 @@ from typing import Any, cast
 from proxy.net import compiled
 from proxy.net.sockets import last_words
 
-_RECORD = 16 * 1024  # the most plain text in one
+_RECORD = 16 * 1024  # A TLS record holds at most this much plain text.
 
 
 class Tls(asyncio.Protocol, asyncio.Transport):
@@ -130,7 +130,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
             for data in list_of_data:
                 view = memoryview(data)
                 for start in range(0, len(view), _RECORD):
-                    # One at a time, because the buffer between them never shrinks.
+                    # Records are encrypted one at a time, because the outgoing buffer never shrinks.
                     encrypt(view[start : start + _RECORD])
                     records.append(take())
         except ssl.SSLError as error:

@@ -1,7 +1,6 @@
 """An issuer's signing keys: fetched in the background, renewed, and kept through its outages."""
 
 import asyncio
-import base64
 import contextlib
 import math
 import ssl
@@ -117,8 +116,8 @@ def _proxy_options(origin: Origin) -> dict[str, Any]:
     if url is None or is_loopback(origin.host) or proxy_bypass_environment(origin.address):
         return {}
     proxy = parse_url(url if "://" in url else f"http://{url}")
-    login = proxy.userinfo and base64.b64encode(proxy.userinfo.encode()).decode()
-    return {"proxy": proxy.shown, "proxy_headers": {"proxy-authorization": f"Basic {login}"} if login else None}
+    login = proxy.basic_auth
+    return {"proxy": proxy.shown, "proxy_headers": {"proxy-authorization": login} if login else None}
 
 
 def _signing_keys(entries: list[Any]) -> dict[str | None, jwt.PyJWK]:
