@@ -118,10 +118,11 @@ async def memory(subject: Running, load: Load, counts: Sequence[int]) -> AsyncIt
             while len(connections) < count:
                 connection = stack.enter_context(contextlib.closing(await Connection.open(subject.endpoint)))
                 agent = agents[len(connections) % len(agents)]
-                before_turn, answer = agent.size, connection.send(agent.request(3600, 1000)[0])
+                before_turn, _ = agent.size, connection.send(agent.request(3600, 1000)[0])
                 agent.fit(before_turn, 0)
                 connections.append(connection)
-                while not (connection.reply.pieces or answer.done()):
+                batch = connections[-8:] if len(connections) % 8 == 0 or len(connections) == count else []
+                while not all(each.reply.pieces or each.transport.is_closing() for each in batch):
                     await asyncio.sleep(0.001)
             await asyncio.sleep(0.3)
             if ended := sum(bool(c.reply.status or c.transport.is_closing()) for c in connections):
