@@ -11,7 +11,7 @@ from tests.support.blocks import SONNET, ask, dump, human, marked, say
 from tests.support.claude import ANSWER, answered
 from tests.support.events import message, stream
 from tests.support.proxies import eventually, raw_request
-from tests.support.turns import TOOLS
+from tests.support.turns import TOOLS, step
 from tests.support.upstream import refuses, sse, streams, whole
 
 CONFIG = f"""
@@ -264,3 +264,21 @@ async def test_a_renewal_keeps_a_conversation_warm_at_its_account(serve, upstrea
     await asyncio.sleep(2.1)  # the turn's own entry has run out by now
     await proxy.post(body, x_api_key="ci")
     assert [seen.provider for seen in upstream.seen if seen.json["max_tokens"]] == ["home", "away", "away"]
+
+
+async def test_a_cache_that_ran_out_in_the_queue_is_diagnosed_as_expired(serve, upstream):
+    proxy = await serve(upstream, config=CONFIG.replace('"secret-1",', '"secret-1", cache_ttl_seconds = 1,'))
+    cold = whole(message("OK", cache_creation_input_tokens=40_000))
+    upstream.will(cold, limited(1.1), cold, cold)
+    for number in 1, 2, 3:
+        await proxy.post(step(number, system=[marked(say("Rules."))]), x_api_key="ci")
+    causes = [row["cacheMiss"]["cause"] for row in await proxy.logged(3) if "cacheMiss" in row]
+    assert causes == ["unexplained", "expired"]  # the newest is first, and its entry was written after the wait
+
+
+async def test_the_list_of_models_follows_a_glob_to_its_targets(serve, upstream):
+    proxy = await serve(upstream, config=f'{CONFIG}keys.local = {{ key = "local", providers = ["home"] }}')
+    upstream.will(whole({"data": [{"id": SONNET}, {"id": "claude-opus-9"}]}))
+    listed = [one["id"] for one in (await proxy.get("/v1/models", x_api_key="local")).json["data"]]
+    assert listed == ["pair", "spill", SONNET]
+    assert (await post(proxy, "claude-opus-9", x_api_key="local")).status == 403

@@ -58,7 +58,7 @@ class Prompt(Struct, frozen=True, array_like=True, gc=False):
     origins: tuple[int, ...] = ()  # each message's index in the client's array, if they were edited
 
 
-class Fingerprint(Struct, frozen=True, array_like=True, gc=False):
+class Fingerprint(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     thread: int
     provider: str
     lifetime: float  # of an entry whose marker names none, in seconds
@@ -69,6 +69,7 @@ class Fingerprint(Struct, frozen=True, array_like=True, gc=False):
     client: Prompt
     edited: Prompt | None  # what was sent, if that is not the client's
     is_lifetime_guessed: bool = False  # the config gives none, and the provider does not follow Anthropic's
+    queued: float = 0.0  # seconds that the turn waited for its provider's limit
 
     @property
     def sent(self) -> Prompt:

@@ -169,10 +169,10 @@ def _find_miss(
     heals = [f"healed-{labels[0]}" for counter, labels, _ in row.events if counter == "heals" and labels[1] == "healed"]
     turn = msgspec.structs.replace(turn, reasons=(*heals, *turn.reasons))
     since, outlived = earlier[chosen].at, 0
-    found = diagnose(before, turn, (row.at - since) / 1e6)
+    found = diagnose(before, turn, (row.at - since) / 1e6 + turn.queued - before.queued)
     if found.cause == "expired":
         if renewed_at := sessions.last_renewal(row, since):
-            found = diagnose(before, turn, (row.at - renewed_at) / 1e6, since="renewal")
+            found = diagnose(before, turn, (row.at - renewed_at) / 1e6 + turn.queued, since="renewal")
         elif row.note is not None and diagnose(before, turn) is UNEXPLAINED:  # an expiry hides any edit
             outlived = since
     return Miss(found.cause, found.by, clean(found.where, _LONGEST_WHERE), tokens, price.lost(tokens, first), outlived)

@@ -3,6 +3,8 @@
 import time
 from typing import Self
 
+from msgspec.structs import replace
+
 from proxy.messages.errors import ApiError, Limited
 from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE, EDITS_IN_FLIGHT
 from proxy.messages.stream.joiner import Joiner
@@ -74,6 +76,8 @@ class Turn:
             self.place.close()
             if self.last is not None:
                 self.place.home.note_answer(record, self.last.target)
+            if record.queued and record.fingerprint is not None:
+                record.fingerprint = replace(record.fingerprint, queued=record.queued)
         if isinstance(error, ApiError) and error.code == ADVISOR_OUTSIDE_SCOPE:
             record.reasons.append(ADVISOR_OUTSIDE_SCOPE)
             record.count("advisor_decisions", ADVISOR_OUTSIDE_SCOPE)
