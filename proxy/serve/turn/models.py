@@ -33,7 +33,7 @@ async def serve_models(exchange: Exchange) -> None:
     if default is not None and scope.allows_provider(default.name):
         for listed in await _listed_by(exchange, default):
             name = listed.get("id")
-            if isinstance(name, str) and name not in table.combos and scope.allows(Target(default, name)):
+            if isinstance(name, str) and name not in table.combos and _route_entry(table.resolve(name), scope):
                 models[name] = _entry(name) | listed if default.relays_paths else _entry(name)
     ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
     _answer(exchange, {"data": list(models.values()), "has_more": False, **ends})
