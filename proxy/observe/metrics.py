@@ -129,7 +129,7 @@ class Metrics:
         self.open_streams = total("open_streams", "Requests under way.")
         self.tasks = total("tasks", "Tasks on the event loops.")
         held_bytes = total("held_bytes", "Bytes of requests and answers in memory.", "budget")
-        self.held_bytes = {budget: held_bytes.labels(budget) for budget in ("in_flight", "kept", "outlines")}
+        self.held_bytes = {budget: held_bytes.labels(budget) for budget in ("in_flight", "kept", "outlines", "warm")}
         self._state_disconnected = total("state_disconnected", "Workers that cannot use the shared state.")
         self.queue_waiting = total(
             "queue_waiting", "Requests that wait for a provider's limit.", "provider", "priority"

@@ -100,6 +100,7 @@ class Runtime:
 
     def update_gauges(self) -> None:
         sizes = {"in_flight": self.in_flight.used, "kept": self.kept.used, "outlines": self.outlines.size}
+        sizes["warm"] = self.renewer.room.used
         self.metrics.open_streams.set(len(self.open))
         for name, size in sizes.items():
             self.metrics.held_bytes[name].set(size)

@@ -80,7 +80,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Json], totals: Sequence[s
 
 def cell(name: str, value: object) -> str:
     if name.endswith("Usd"):
-        return f"${value:,.4f}"
+        return f"${value:,.4f}".replace("$-", "-$")
     return f"{value:,}" if isinstance(value, int) else clean(str(value or "-"))
 
 

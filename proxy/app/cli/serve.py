@@ -75,12 +75,15 @@ def simulate(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="The port to listen on.")] = 8791,
     pace: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="The time between events.")] = 0.02,
     gateway: Annotated[bool, typer.Option("--gateway", help="Know neither the Advisor nor server tools.")] = False,
+    cache_ttl: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long a cache entry lasts.")] = 300,
 ) -> None:
     """Run a strict stand-in for the API. It also speaks the OpenAI, Bedrock and Vertex formats."""
     from proxy.app.process.system import listen, raise_descriptor_limit
+    from proxy.simulator.cache import PromptCache
     from proxy.simulator.server import Simulator
 
     raise_descriptor_limit()
     (sock,) = listen(host, port)
     print(f"Simulator listening on http://{host}:{sock.getsockname()[1]}", file=sys.stderr)
-    uvloop.run(Simulator(pace=pace, is_gateway=gateway).serve_until_signal(sock))
+    simulator = Simulator(pace=pace, is_gateway=gateway, cache=PromptCache(lifetime=cache_ttl))
+    uvloop.run(simulator.serve_until_signal(sock))
