@@ -32,7 +32,7 @@ async def test_a_request_becomes_a_row_a_total_and_a_metric(serve, upstream, loc
     assert not {"estimated", "upstreamError", "ownCredential"} & set(row)
     sheet = await proxy.admin("GET", "usage?by=team,provider,model&format=csv")
     assert sheet.headers["content-type"].startswith("text/csv")
-    assert sheet.body.decode().splitlines()[1] == f"payments,second,{SONNET},1,0,0,1000,100,0,0,0.003,0,0"
+    assert sheet.body.decode().splitlines()[1] == f"payments,second,{SONNET},1,0,0,1000,100,0,0,0.003,0,0,0"
     assert (await proxy.admin("GET", "sessions")).json["sessions"][0]["costUsd"] == 0.003
     assert (await proxy.admin("GET", "events")).json["failovers"] == [
         {"provider": "first", "cause": "overloaded", "count": 1}

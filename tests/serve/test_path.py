@@ -71,7 +71,7 @@ async def test_a_log_line_for_a_terminal(serve, upstream, capfd):
     proxy = await serve(upstream, log_format="text")
     await proxy.post(DAMAGED | {"model": "m\x1b[2J"})
     await proxy.get("/metrics")
-    pattern = r"[\d:]{8} 200 ok m.\[2J -> upstream \d+ ms input=50 output=5 \[tool-search-pair\]\n"
+    pattern = r"[\d:]{8} 200 ok m.\[2J -> upstream \d+ ms input=50 output=5 \[tool-search-pair \(2 blocks\)\]\n"
     assert re.fullmatch(pattern, line := await proxy.lines(capfd)) and "\x1b" not in line
 
 
