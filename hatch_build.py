@@ -10,13 +10,16 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 from setuptools.errors import BaseError, CCompilerError
 
-SOURCE, MODULE = "proxy/net/pump.py", "proxy.net._pump"
+SOURCE, DECLARATIONS, MODULE = "proxy/net/pump.py", "proxy/net/c_socket.pxd", "proxy.net._pump"
 BINARY = MODULE.replace(".", "/") + EXTENSION_SUFFIXES[0]
 
 
 def compile_pump(root: Path, scratch: Path) -> Path:
     source = shutil.copy(root / SOURCE, scratch)  # so that the C file is written outside the checkout
-    extensions = cythonize(Extension(MODULE, [source], extra_compile_args=["-O2", "-g0"]), quiet=True)
+    shutil.copy(root / DECLARATIONS, scratch)
+    extensions = cythonize(
+        Extension(MODULE, [source], extra_compile_args=["-O2", "-g0"]), include_path=[str(scratch)], quiet=True
+    )
     command = Distribution({"ext_modules": extensions}).get_command_obj("build_ext")
     command.build_lib = command.build_temp = str(scratch)
     command.ensure_finalized()

@@ -8,9 +8,9 @@ plain Python, which serves where there was no compiler: `Tls.data_received` and 
 from ssl import SSLError, SSLZeroReturnError
 
 import cython
+from cython.cimports.c_socket import send
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.string import memchr, memcmp, memcpy
-from cython.cimports.posix.unistd import write
 
 # Every connection of the loop decrypts into this, and copies what came at once. No TLS record holds more.
 _BUFFER = cython.declare(bytearray, bytearray(16 * 1024))
@@ -71,7 +71,7 @@ class Deltas:
         if not self._is_closing():
             taken: cython.Py_ssize_t = 0
             if self._descriptor >= 0 and not self._waiting_bytes():
-                taken = max(write(self._descriptor, data, length), 0)
+                taken = max(send(self._descriptor, data, length, 0), 0)
             if taken < length:
                 self._write(data[taken:length])  # it keeps the order, pauses the upstream, and reports an error
         return True
