@@ -3,7 +3,7 @@ PYTHON ?= python3
 JOBS ?= 4
 BIN := .venv/bin
 # An install compiles the pump, so it is done again when one of these changes.
-BUILT_FROM := pyproject.toml hatch_build.py proxy/net/pump.py proxy/net/c_socket.pxd
+BUILT_FROM := pyproject.toml hatch_build.py proxy/net/pump.py proxy/net/c_calls.pxd
 
 .PHONY: run demo test lint format bench bench-provider bench-micro bench-faults bench-instructions clean
 

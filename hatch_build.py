@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from setuptools import Distribution, Extension
 from setuptools.errors import BaseError, CCompilerError
 
-SOURCE, DECLARATIONS, MODULE = "proxy/net/pump.py", "proxy/net/c_socket.pxd", "proxy.net._pump"
+SOURCE, DECLARATIONS, MODULE = "proxy/net/pump.py", "proxy/net/c_calls.pxd", "proxy.net._pump"
 BINARY = MODULE.replace(".", "/") + EXTENSION_SUFFIXES[0]
 
 

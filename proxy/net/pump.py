@@ -1,5 +1,5 @@
 # cython: language_level=3, binding=False, always_allow_keywords=False, auto_pickle=False
-"""What happens to every delta, from the TLS read to the client's socket, in Cython's pure-Python mode.
+"""What happens to every delta, from the TLS read to the socket, and how a body is allocated, in Cython's Python mode.
 
 `hatch_build.py` compiles this file to `proxy.net._pump`, and nothing imports it as it stands. Each class has a twin in
 plain Python, which serves where there was no compiler: `Tls.data_received` and `Shortcut.data_received`.
@@ -8,7 +8,7 @@ plain Python, which serves where there was no compiler: `Tls.data_received` and 
 from ssl import SSLError, SSLZeroReturnError
 
 import cython
-from cython.cimports.c_socket import send
+from cython.cimports.c_calls import Py_SET_SIZE, send
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.string import memchr, memcmp, memcpy
 
@@ -18,6 +18,7 @@ _READ_ARGUMENTS = cython.declare(tuple, (len(_BUFFER), _BUFFER))
 _plain = cython.declare(cython.p_char, _BUFFER)
 _DELTA = cython.declare(cython.p_const_char, b"event: content_block_delta\ndata: ")
 _DELTA_LENGTH = cython.declare(cython.Py_ssize_t, 33)
+_PAGE = cython.declare(cython.Py_ssize_t, 4096)
 _MOST_DIGITS = cython.declare(cython.Py_ssize_t, 4)
 # After so many bytes, one read goes the usual way, which is where an answer's size is checked against its limits.
 _MOST_UNCHECKED = cython.declare(cython.Py_ssize_t, 128 * 1024)
@@ -170,6 +171,22 @@ def _hex_value(digit: cython.char) -> cython.int:
         return digit - ord("0")
     digit |= 0x20  # lower case
     return digit - ord("a") + 10 if ord("a") <= digit <= ord("f") else -1
+
+
+def zeros(length: cython.Py_ssize_t) -> bytes:
+    """Like `bytes(length)`, but a large one is allocated in one of eight sizes for each doubling.
+
+    A conversation's body grows with each turn, so it would never fit the hole that the last one left, and each turn
+    would fault in new pages.
+    """
+    step: cython.Py_ssize_t = _PAGE
+    if length < 8 * step:
+        return bytes(length)
+    while 16 * step <= length:
+        step *= 2
+    room = bytes((length + step - 1) // step * step)
+    Py_SET_SIZE(cython.cast(cython.p_void, room), length)
+    return room
 
 
 def skip_deltas(events: bytes, start: cython.Py_ssize_t) -> cython.Py_ssize_t:

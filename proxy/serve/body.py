@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from proxy.config.schema import MB
 from proxy.messages.errors import ApiError
 from proxy.messages.wire.inflate import ENCODINGS, Inflater
+from proxy.net import compiled
 from proxy.serve.exchange import Exchange
 
 # The buffer for a declared length is made once this share of it has come.
@@ -48,7 +49,8 @@ async def read_body(exchange: Exchange) -> bytes:
 
 
 async def _rest_in_place(exchange: Exchange, start: io.BytesIO, length: int) -> bytes:
-    body = io.BytesIO(bytes(length))  # never closed: after a reset, the loop may still hold a view of it
+    zeros = compiled.pump.zeros if compiled.pump else bytes
+    body = io.BytesIO(zeros(length))  # never closed: after a reset, the loop may still hold a view of it
     body.write(start.getvalue())
     start.close()
     while chunk := exchange.request.content.read_nowait():

@@ -251,3 +251,10 @@ def test_the_environment_can_turn_the_pump_off(relay, setting, expected):
     command = [sys.executable, "-c", "from proxy.net.compiled import RELAY; print(RELAY)"]
     said = subprocess.check_output(command, env=os.environ | {"SEAMLINE_NO_EXTENSIONS": setting}, text=True)
     assert said.strip() == expected
+
+
+@pytest.mark.parametrize("relay", ["compiled"], indirect=True)
+@pytest.mark.parametrize("length", [0, 1, 32_767, 32_768, 32_769, 406_886, 3_000_001])
+def test_a_body_with_room_to_spare_is_exactly_its_length(relay, length):
+    room = compiled.pump.zeros(length)
+    assert room == bytes(length) and hash(room) == hash(bytes(length)) and room + b"x" == bytes(length) + b"x"
