@@ -78,7 +78,7 @@ async def test_an_id_leads_to_its_turn_and_the_keyboard_to_the_next(team, page):
     await eventually(lambda: first.headers["seamline-request-id"] not in page.url)
     await page.reload()
     await expect(page.locator(".turn h2")).to_have_text("Turn 2 of 2")
-    await page.get_by_role("link", name="Sessions", exact=True).click()
+    await page.get_by_role("navigation").get_by_role("link", name="Sessions").click()
     await search(page, q="0a1b")
     await expect(page.locator("tbody a")).to_have_text(["0a1b2c3d-session"])
 
@@ -150,7 +150,7 @@ async def test_hostile_names_stay_text_and_fit_a_phone(serve, simulate, page):
         await page.goto(f"{team.url}/console/#/{view}")
         await check(HOSTILE[1])
     for name in HOSTILE:
-        await page.get_by_role("link", name="Sessions", exact=True).click()
+        await page.get_by_role("navigation").get_by_role("link", name="Sessions").click()
         await page.get_by_role("link", name=name, exact=True).click()
         await expect(page.get_by_role("heading", level=1)).to_have_text(name)
         await check(name)
@@ -170,9 +170,10 @@ async def test_a_session_of_two_thousand_turns_is_whole_and_a_small_page(serve, 
 
 async def test_loading_and_failure_are_shown_and_can_be_retried(team, page):
     await visit(page, team)
+    await expect(page.get_by_role("main").get_by_role("link", name="Keys")).to_be_visible()  # its own call is over
     held = []
     await page.route("**/api/keys?*", lambda route: held.append(route), times=1)
-    await page.get_by_role("link", name="Keys").click()
+    await page.get_by_role("navigation").get_by_role("link", name="Keys").click()
     await expect(page.get_by_role("status", name="Loading")).to_be_visible()
     await (await eventually(lambda: held))[0].abort()
     await expect(page.get_by_role("alert")).to_contain_text("Seamline cannot be reached")

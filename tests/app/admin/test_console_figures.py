@@ -50,7 +50,7 @@ async def test_own_credentials_and_estimates_stand_apart_on_the_page_and_in_the_
     )
     await page.get_by_role("link", name="Team", exact=True).click()
     await expect(card(page, "Spend by team")).to_contain_text("Équipe$2.00")
-    await page.get_by_role("link", name="Keys").click()
+    await page.get_by_role("navigation").get_by_role("link", name="Keys").click()
     await expect(page.locator("tbody tr").last).to_contain_text(re.compile(r"Besides \$5.00.*Own credential only"))
     await page.goto(f"{team.url}/console/#/report?month={THIS_MONTH}")
     await expect(page.locator("tfoot")).to_contain_text("Total$2.00$5.00$2.00")

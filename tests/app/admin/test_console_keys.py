@@ -126,11 +126,11 @@ async def test_a_viewer_has_no_control_that_writes_and_a_developer_sees_only_the
         await expect(page.locator("main")).to_contain_text(words)
     await settled(page)
     await expect(page.get_by_role("link", name="Keys")).to_be_hidden()
-    await page.get_by_role("link", name="Sessions", exact=True).click()
+    await page.get_by_role("navigation").get_by_role("link", name="Sessions").click()
     await expect(page.locator("tbody a")).to_have_text(["of-call"])
     await page.get_by_role("link", name="of-call").click()
     await expect(page.locator(".turn")).to_contain_text("The client changed system.0")
-    await page.get_by_role("link", name="Report").click()
+    await page.get_by_role("navigation").get_by_role("link", name="Report").click()
     async with page.expect_download():
         await page.get_by_role("button", name="Download CSV").click()
     await page.goto(f"{team.url}/console/#/keys")
@@ -155,11 +155,11 @@ async def test_hostile_keys_teams_and_tools_stay_text_on_a_phone_and_the_keyboar
         await page.goto(f"{team.url}/console/#/{view}")
         await check(HOSTILE[0])
     for name in HOSTILE:
-        await page.get_by_role("link", name="Keys", exact=True).press("Enter")
+        await page.get_by_role("navigation").get_by_role("link", name="Keys").press("Enter")
         await page.get_by_role("link", name=name, exact=True).press("Enter")
         await expect(page.locator("tbody a")).to_have_text([name])
         await check(f"Key {name}")
-    await page.get_by_role("link", name="Keys", exact=True).press("Enter")
+    await page.get_by_role("navigation").get_by_role("link", name="Keys").press("Enter")
     await page.get_by_role("link", name=HOSTILE[2], exact=True).focus()
     for key in ("Tab", "Tab", "Enter", "Control+a", "t", "Enter"):
         await page.keyboard.press(key)

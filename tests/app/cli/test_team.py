@@ -45,9 +45,9 @@ async def test_the_team_shows_every_kind_of_event_and_leaves_nothing_behind(tmp_
         await page.goto(link)
         for words in ("Simulated team", "Cooling"):
             await expect(page.get_by_text(words)).to_be_visible()
-        await page.get_by_role("link", name="Report").click()
+        await page.get_by_role("navigation").get_by_role("link", name="Report").click()
         await expect(page.get_by_text("demo-payments")).to_be_visible()
-        await page.get_by_role("link", name="Keys").click()
+        await page.get_by_role("navigation").get_by_role("link", name="Keys").click()
         for status in ("Active", "Nearly spent", "Budget spent", "Expired"):
             await expect(page.get_by_text(status).first).to_be_visible()
         await page.get_by_role("link", name="ana").click()

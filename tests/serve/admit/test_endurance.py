@@ -106,7 +106,7 @@ async def test_workers_that_cannot_write_keep_to_their_parts_of_a_budget(start, 
 
 
 async def test_one_stream_is_enough_for_a_client_that_stops_reading_at_the_last_event(proxy, upstream):
-    upstream.will(*[[*billed(), STALL]] * 3)
+    upstream.will(*[[*billed()[:-1], STALL]] * 3)  # the last chunk never comes
     for _ in range(3):
         reader, _ = await proxy.raw(raw_request(dump(COSTLY), more=b"x-api-key: single\r\n"))
         assert b" 200 " in await reader.readline()
