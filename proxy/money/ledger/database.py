@@ -1,7 +1,7 @@
 """One connection to the store, with one dialect of SQL for both kinds. Every call blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import chain
@@ -10,6 +10,7 @@ from typing import Any
 # Rows are inserted many at a time, because each statement gives up the interpreter's lock. There are only a few
 # sizes, so that all of the statements stay prepared.
 _ROWS_IN_A_STATEMENT = (256, 64, 16, 4, 1)
+_VALUES_IN_A_LIST = 512  # SQLite before 3.32 takes 999 values
 
 
 class LedgerError(Exception):
@@ -70,6 +71,16 @@ class Database(ABC):
             with suppress(LedgerError):
                 self.execute("ROLLBACK")
             raise
+
+    def query_in(self, select: str, values: Iterable[Any]) -> list[tuple[Any, ...]]:
+        """Run a query that ends with a column's name, for the rows in which it holds one of these distinct values."""
+        listed, found = list(values), []
+        for start in range(0, len(listed), _VALUES_IN_A_LIST):
+            some = listed[start : start + _VALUES_IN_A_LIST]
+            # The list is padded to a power of two, so that few statements need preparing.
+            some += some[:1] * ((1 << (len(some) - 1).bit_length()) - len(some))
+            found += self.query(f"{select} IN ({','.join('?' * len(some))})", some)
+        return found
 
     def insert(self, into: str, rows: Sequence[Sequence[Any]], conflict: str = "") -> None:
         """Insert rows into a table, which may list its columns. With a `conflict` clause, their keys must differ."""

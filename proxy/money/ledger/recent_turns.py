@@ -40,7 +40,6 @@ _RECENT_THREADS = f"""SELECT thread FROM turns JOIN (SELECT at, id FROM requests
 _LAST_RENEWAL = """SELECT MAX(at) FROM requests WHERE session = ? AND session <> '' AND key = ? AND agent = ?
     AND at > ? AND at < ? AND requests = 0 AND entry IS NOT NULL AND outcome = 'ok'"""
 _ALL_SLOTS = frozenset(range(_SLOTS))
-_THREADS_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 values
 _LIFETIME = 7 * DAY
 _MOST_BYTES = 64 * MB
 _LONGEST_WHERE = 300
@@ -135,14 +134,8 @@ def prune(db: Database, before: int) -> None:
 
 def _load(db: Database, names: set[int]) -> defaultdict[int, list[_Kept]]:
     threads: defaultdict[int, list[_Kept]] = defaultdict(list)
-    listed = list(names)
-    for start in range(0, len(listed), _THREADS_IN_A_QUERY):
-        some = listed[start : start + _THREADS_IN_A_QUERY]
-        # The list is padded to a power of two, so that few statements need preparing.
-        some += [0] * ((1 << (len(some) - 1).bit_length()) - len(some))
-        sql = f"SELECT thread, slot, {', '.join(_COLUMNS)} FROM turns WHERE thread IN ({','.join('?' * len(some))})"
-        for found in db.query(sql, some):
-            threads[found[0]].append(_Kept(*found))
+    for found in db.query_in(f"SELECT thread, slot, {', '.join(_COLUMNS)} FROM turns WHERE thread", names):
+        threads[found[0]].append(_Kept(*found))
     return threads
 
 

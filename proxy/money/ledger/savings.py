@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -24,7 +23,6 @@ from proxy.money.units import DAY, micros
 
 _FEWEST_MARKED_TOKENS = 4096  # every model caches so many
 _LONGEST_TURN = micros(3600)  # a turn that began in time may reach the ledger so much later
-_NAMES_IN_A_QUERY = 512  # SQLite before 3.32 takes 999 values
 _ADD = """ON CONFLICT (day, lever, key, team)
     DO UPDATE SET saved = savings.saved + excluded.saved, could = savings.could + excluded.could"""
 _REPLACE = "ON CONFLICT (name) DO UPDATE SET " + ", ".join(
@@ -77,7 +75,7 @@ def book(db: Database, rows: Sequence[Row]) -> None:
     """Call this once the rows' misses are known."""
     rows = sorted(rows, key=attrgetter("at"))
     names = [conversation_name(row.key, row.session, row.agent) for row in rows]
-    found = _select(db, "at, entry", set(names))
+    found = db.query_in("SELECT name, at, entry FROM conversations WHERE name", set(names))
     known = {name: _Conversation(at, _decode(entry)) for name, at, entry in found}
     account, changed, waiting = _Account(), {}, set()
     for name, row in zip(names, rows, strict=True):
@@ -94,7 +92,7 @@ def book(db: Database, rows: Sequence[Row]) -> None:
 
 def last_turns(db: Database, names: Collection[str]) -> dict[str, int]:
     """When each of these conversations last began a turn."""
-    return dict(_select(db, "at", names))
+    return dict(db.query_in("SELECT name, at FROM conversations WHERE name", names))
 
 
 def prune(db: Database, now: int) -> None:
@@ -104,17 +102,6 @@ def prune(db: Database, now: int) -> None:
         WHERE owed <> 0 AND due_at < ? GROUP BY 1, key, team"""
     db.insert("savings", db.query(owed, before), _ADD)
     db.execute("DELETE FROM conversations WHERE due_at < ?", before)
-
-
-def _select(db: Database, columns: str, names: Collection[str]) -> list[tuple[Any, ...]]:
-    listed, found = list(names), []
-    for start in range(0, len(listed), _NAMES_IN_A_QUERY):
-        some = listed[start : start + _NAMES_IN_A_QUERY]
-        some += [""] * ((1 << (len(some) - 1).bit_length()) - len(some))  # so that few statements need preparing
-        found += db.query(
-            f"SELECT name, {columns} FROM conversations WHERE name IN ({','.join('?' * len(some))})", some
-        )
-    return found
 
 
 def _stored(name: str, row: Row, one: _Conversation) -> tuple[str, str, str, int, int, int, bytes]:
