@@ -8,10 +8,13 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -154,6 +157,12 @@ async def in_process_proxy(folder, upstream, *, config=None, environ=None, **set
         yield client
 
 
+def _is_ready(worker):
+    """The port is announced before any worker starts. Each lets signals in once it serves."""
+    blocked = re.search(r"SigBlk:\s*(\w+)", Path(f"/proc/{worker.pid}/status").read_text())[1]
+    return not int(blocked, 16) & 1 << signal.SIGHUP - 1
+
+
 @contextlib.asynccontextmanager
 async def child_proxy(folder, *flags, config=None, environ=None):
     assert config or {"--simulate", "--upstream"} & set(flags), "a test must never reach the default upstream"
@@ -168,6 +177,8 @@ async def child_proxy(folder, *flags, config=None, environ=None):
     try:
         await eventually(lambda: process.returncode is not None or "listening on" in log.read_text())
         assert process.returncode is None, log.read_text()
+        if (count := int(re.search(r'workers"?[:=] ?(\d+)', log.read_text())[1])) > 1 and sys.platform == "linux":
+            await eventually(lambda: sum(map(_is_ready, psutil.Process(process.pid).children())) == count)
         # A new connection for each request, so that requests spread over the workers.
         async with new_session(force_close=True) as session:
             client = Client(session, re.search(r"listening on (http://[\d.:]+)", log.read_text())[1])

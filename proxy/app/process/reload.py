@@ -1,6 +1,7 @@
 """Keeps a worker's config up with its files. They are read in a thread, since a disk can hang."""
 
 import asyncio
+import contextlib
 import os
 import ssl
 import time
@@ -21,6 +22,10 @@ _READ_AT_START = ("host", "port", "metrics_port", "workers", "state", "log_forma
 _RETRY_SECONDS = 2.0
 _LONGEST_LEDGER_PAUSE = 30.0
 _MOST_CHANGES_SHOWN = 50
+
+
+class _StillSavingError(Exception):
+    """The files changed again after they had come to rest, so what was read may be half of a save."""
 
 
 class Reloader:
@@ -64,7 +69,8 @@ class Reloader:
             look = await asyncio.to_thread(self._look)
             is_due = self._problem is not None and time.monotonic() >= self._retry_at
             if look == previous and (look != self._loaded or is_due):
-                await self._reload()
+                with contextlib.suppress(_StillSavingError):
+                    await self._reload(at_rest=look)
             previous = look
 
     async def reload(self) -> None:
@@ -85,14 +91,14 @@ class Reloader:
 
         await asyncio.shield(write())  # the file changes whether or not the caller stays
 
-    async def _reload(self, *, only_if_behind: bool = False) -> None:
+    async def _reload(self, *, only_if_behind: bool = False, at_rest: object = None) -> None:
         async with self._lock:
             stamp = self._shared.stamp
             if only_if_behind and stamp == self._stamp:
                 return
-            self._loaded = await asyncio.to_thread(self._look)
+            self._loaded = at_rest or await asyncio.to_thread(self._look)
             try:
-                config = await asyncio.to_thread(self._load, may_be_shared=only_if_behind)
+                config = await asyncio.to_thread(self._load, may_be_shared=only_if_behind, at_rest=at_rest)
                 self._use(config)
                 # The certificate comes second, so that a half-renewed one does not delay the revoking of a key.
                 if self.tls is not None:
@@ -112,11 +118,13 @@ class Reloader:
         if (config := self._history.guarded(config)) != self._runtime.table.config:
             self._runtime.use(config)
 
-    def _load(self, *, may_be_shared: bool) -> Config:
+    def _load(self, *, may_be_shared: bool, at_rest: object) -> Config:
         if may_be_shared and (shared := self._shared.last_good()) and shared.look == self._loaded:
             return shared.config
         source = self._source
         text = source.read()
+        if at_rest and self._look() != at_rest:
+            raise _StillSavingError
         config = source.load(text)
         if source.path and not text.strip() and self._runtime.table.config != self._history.guarded(config):
             # Taken at its word, an emptied file would send all traffic to the default.

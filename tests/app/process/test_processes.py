@@ -122,6 +122,25 @@ async def test_sighup_reloads(start, count):
     await eventually(lambda: proxy.log.read_text().count("not reloaded") == 2 * int(count))
 
 
+async def test_a_save_that_begins_during_a_reload_is_not_taken_half_done(serve, upstream, monkeypatch, capfd):
+    proxy, read = await serve(upstream, config=CONFIG), Source.read
+    await proxy.get("/healthz")
+    whole = CONFIG.replace("a/m", "a/second")
+
+    def read_during_a_save(source):
+        monkeypatch.setattr(Source, "read", read)
+        proxy.config.write_text(whole[: whole.index("[combos")])
+        try:
+            return read(source)
+        finally:
+            proxy.config.write_text(whole)
+
+    monkeypatch.setattr(Source, "read", read_during_a_save)
+    proxy.config.write_text(CONFIG.replace("a/m", "a/first"))
+    await eventually(lambda: "a/second" in proxy.runtime.table.config.combos["pair"].targets)
+    assert "removed" not in await proxy.lines(capfd)
+
+
 async def test_a_metrics_port_takes_metrics_off_the_public_one(start, unused_tcp_port):
     proxy = await start("--metrics-port", str(unused_tcp_port))
     assert (await proxy.get("/metrics")).status == 404
