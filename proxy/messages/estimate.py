@@ -1,5 +1,6 @@
-"""The one estimate of tokens that no provider has counted: text by its bytes, and each file at a flat count."""
+"""The one estimate of tokens that no provider counted: text by its bytes, images and PDF pages at a flat count."""
 
+import binascii
 import re
 
 from msgspec import Struct
@@ -7,12 +8,16 @@ from msgspec.json import decode
 
 from proxy.messages.outline import model as m
 from proxy.messages.outline.model import Outline
+from proxy.messages.wire.pdf import count_pages
 
 _BYTES_IN_A_TOKEN = 4
-_TOKENS_IN_A_FILE = 1600  # about the most that the API makes of one image
+_TOKENS_IN_AN_IMAGE = 1600  # about the most that the API makes of one
+_TOKENS_IN_A_PAGE = 2300  # The API reads both a page's text and a picture of it.
+_MOST_PAGES = 600  # The API refuses more.
+_PDF_START = b"JVBERi"  # %PDF in base64
 _HOLDS_FILES = m.IMAGE | m.SOURCE
-# Some encoders escape a slash, and some break the text into lines.
-_FILE_DATA = re.compile(rb'"data"\s*+:\s*+"(?:[A-Za-z0-9+/=]++|\\[/nr])++"')
+# A file is a `data` field or a `data:` URL. Some encoders escape a slash, and some break the text into lines.
+_FILE_DATA = re.compile(rb'"data(?:"\s*+:\s*+"|:[\w./+-]++;base64,)((?:[A-Za-z0-9+/=]++|\\[/nr])++)"')
 _SMALLEST_FILE = 1000
 
 
@@ -28,26 +33,26 @@ class Demand(Struct, gc=False):
     modifiers: Modifiers = (None, None, None)  # as a usage would report them
 
 
-def estimate_tokens(text_bytes: int, files: int = 0) -> int:
-    return -(-text_bytes // _BYTES_IN_A_TOKEN) + _TOKENS_IN_A_FILE * files
+def estimate_tokens(text_bytes: int) -> int:
+    return -(-text_bytes // _BYTES_IN_A_TOKEN)
 
 
 def body_tokens(body: bytes) -> int:
-    """The estimate for a Messages request that has no outline."""
-    files, size = _files_in(body, 0, len(body))
-    return estimate_tokens(len(body) - size, files)
+    """The estimate for a request that has no outline, in any format."""
+    file_tokens, size = _files_in(body, 0, len(body))
+    return estimate_tokens(len(body) - size) + file_tokens
 
 
 def demand_of(outline: Outline) -> Demand:
     """Each message is searched for files once, however many turns replay it."""
-    messages, envelope, text_bytes, files = outline.messages, outline.envelope, len(outline.body), 0
+    messages, envelope, text_bytes, file_tokens = outline.messages, outline.envelope, len(outline.body), 0
     traits = messages[-1].traits_so_far if messages else 0
     if traits & _HOLDS_FILES:
         for message in [message for message in messages if message.traits & _HOLDS_FILES]:
-            count, size = message.files = message.files or _files_in(outline.body, message.start, message.end)
-            files, text_bytes = files + count, text_bytes - size
+            tokens, size = message.files = message.files or _files_in(outline.body, message.start, message.end)
+            file_tokens, text_bytes = file_tokens + tokens, text_bytes - size
     is_marked = envelope.ttl != "" or (traits | envelope.traits) & m.MARKED != 0
-    demand = Demand(estimate_tokens(text_bytes, files), envelope.max_tokens, is_marked)
+    demand = Demand(estimate_tokens(text_bytes) + file_tokens, envelope.max_tokens, is_marked)
     if "speed" in outline.members or "inference_geo" in outline.members:
         demand.modifiers = _text(outline, "speed"), None, _text(outline, "inference_geo")
     return demand
@@ -59,7 +64,18 @@ def _text(outline: Outline, key: str) -> str | None:
 
 
 def _files_in(body: bytes, start: int, end: int) -> tuple[int, int]:
-    """How many files lie there, and the bytes that they take."""
-    sizes = [found.end() - found.start() for found in _FILE_DATA.finditer(body, start, end)]
-    sizes = [size for size in sizes if size >= _SMALLEST_FILE]
-    return len(sizes), sum(sizes)
+    """The tokens of the files that lie there, and the bytes that they take."""
+    spans = [found.span(1) for found in _FILE_DATA.finditer(body, start, end)]
+    files = [memoryview(body)[first:last] for first, last in spans if last - first >= _SMALLEST_FILE]
+    return sum(map(_file_tokens, files)), sum(map(len, files))
+
+
+def _file_tokens(data: memoryview) -> int:
+    """`data` is base64, as it stands in a JSON string."""
+    if data[: len(_PDF_START)] != _PDF_START:
+        return _TOKENS_IN_AN_IMAGE
+    try:
+        pages = count_pages(binascii.a2b_base64(decode(b'"%b"' % bytes(data), type=str)))
+    except binascii.Error:
+        pages = 0
+    return _TOKENS_IN_A_PAGE * min(max(pages, 1), _MOST_PAGES)

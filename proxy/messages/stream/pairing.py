@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from proxy.messages.outline import advisor_shape
+from proxy.messages.reasons import EDITS_IN_FLIGHT
 from proxy.messages.stream.message import Json, as_object, assemble, block_events
 from proxy.messages.wire.sse import EventTooLargeError, encode_event
 
@@ -98,6 +99,11 @@ class Pairing:
             if len(self._held) > 64:  # an empty input does not take this many
                 self._drop_held()
         return b""
+
+    @property
+    def reasons(self) -> list[str]:
+        """The reason codes of what the check has edited."""
+        return [reason for outcome, reason in EDITS_IN_FLIGHT.items() if outcome in self.outcomes]
 
     @property
     def is_open_ended(self) -> bool:

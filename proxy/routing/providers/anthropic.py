@@ -8,15 +8,16 @@ from proxy.messages.estimate import body_tokens
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
 from proxy.messages.wire.headers import WORKSPACE, Caller
+from proxy.messages.wire.splice import Buffer
 from proxy.routing.providers import bridge
 from proxy.routing.providers.base import COUNT_TOKENS, MESSAGES, Order, Outbound, Provider
 from proxy.routing.providers.capabilities import FIRST_PARTY, GATEWAY
 from proxy.routing.translate.formats import ESTIMATED
 
 
-def estimated_count(draft: Draft) -> bytes:
+def estimated_count(body: Iterable[Buffer]) -> bytes:
     """An answer to `count_tokens` that no provider gave."""
-    return b'{"input_tokens":%d}' % body_tokens(b"".join(draft.render()))
+    return b'{"input_tokens":%d}' % body_tokens(b"".join(body))
 
 
 class Anthropic(Provider):
@@ -38,7 +39,7 @@ class Anthropic(Provider):
 
     def encode(self, order: Order) -> Outbound:
         if order.counts_tokens and not self.capabilities.count_tokens:
-            return Outbound(COUNT_TOKENS, [], reasons=(ESTIMATED,), answer=estimated_count(order.draft))
+            return Outbound(COUNT_TOKENS, [], reasons=(ESTIMATED,), answer=estimated_count(order.draft.render()))
         return self.wrap(order)
 
     def wrap(self, order: Order) -> Outbound:

@@ -89,7 +89,7 @@ class CountDecoder(CloudDecoder):
 
     def _estimate(self) -> bytes:
         self.estimated = True
-        return estimated_count(self._draft)
+        return estimated_count(self._draft.render())
 
 
 class Cloud(CloudAuth, Anthropic):

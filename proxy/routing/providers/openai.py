@@ -11,6 +11,7 @@ from proxy.messages.repairs.healing import Heal, Lessons, Refusal
 from proxy.messages.repairs.schemas import flatten_root_unions
 from proxy.messages.stream.message import Json
 from proxy.messages.wire.headers import Caller, Headers
+from proxy.routing.providers.anthropic import estimated_count
 from proxy.routing.providers.base import Decoder, Order, Outbound, Provider
 from proxy.routing.providers.capabilities import Capabilities
 from proxy.routing.translate import quirks
@@ -91,7 +92,7 @@ class OpenAI(Provider):
         request = Outbound(FORMATS[self.settings.format].path, made.body, (), "translated", decoder, made.reasons)
         if order.counts_tokens:
             request.reasons = [*request.reasons, ESTIMATED]
-            request.answer = b'{"input_tokens":%d}' % made.estimate_tokens()
+            request.answer = estimated_count(made.body)
         return request
 
     def client_lines(self, caller: Caller, request: Outbound) -> bytes:

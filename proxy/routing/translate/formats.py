@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from proxy.config.schema import Provider
 from proxy.messages.errors import ApiError
-from proxy.messages.estimate import estimate_tokens
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
 from proxy.messages.stream.message import Json
@@ -45,10 +44,6 @@ class Translation(NamedTuple):
     body: list[Buffer]
     reasons: list[str]
     translator: Translator  # for the answer
-    file_sizes: list[int]
-
-    def estimate_tokens(self) -> int:
-        return estimate_tokens(sum(map(len, self.body)) - sum(self.file_sizes), len(self.file_sizes))
 
 
 def translate_request(draft: Draft, provider: str, settings: Provider, lessons: Lessons, limit: int) -> Translation:
@@ -75,4 +70,4 @@ def translate_request(draft: Draft, provider: str, settings: Provider, lessons: 
         cause = f"a block or setting lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
         raise ApiError(400, f'The request cannot be translated for the provider "{provider}": {cause}.') from None
     reasons = [*(f"dropped-{what}" for what in conversation.dropped), *(f"healed-{cause}" for cause in lessons)]
-    return Translation(body, reasons, translator, conversation.history.file_sizes)
+    return Translation(body, reasons, translator)

@@ -36,7 +36,6 @@ class Notes(Struct, gc=False):
     """Facts that only a few messages have, kept apart so that the usual piece stays small."""
 
     long_names: dict[str, str]
-    file_sizes: list[int]
     effort: str
     restarts: bool  # it holds a compaction
     expires: bool  # The message is dropped once the user has spoken again.
@@ -72,7 +71,6 @@ class History:
         self._turns: list[list[tuple[Message, Piece]]] = []
         self._waiting: set[str] = set()
         self.dropped: dict[str, None] = {}
-        self.file_sizes: list[int] = []
 
     def _read(self) -> None:
         messages, dialect = self._draft.messages, self._dialect
@@ -109,7 +107,6 @@ class History:
         if notes.restarts:
             self._restart()
         self.long_names |= notes.long_names
-        self.file_sizes += notes.file_sizes
         return True
 
     def _merge(self, turn: list[tuple[Message, Piece]]) -> Piece:
@@ -142,6 +139,6 @@ def kept_bytes(messages: Sequence[Message]) -> int:
 def _notes(turn: Turn, source: _WireMessage) -> Notes | None:
     effort = (source.output_config and source.output_config.get("effort")) or ""
     expires = source.clear_at == "next_user_message"
-    if turn.long_names or turn.file_sizes or effort or turn.summary or expires:
-        return Notes(turn.long_names, turn.file_sizes, effort, bool(turn.summary), expires)
+    if turn.long_names or effort or turn.summary or expires:
+        return Notes(turn.long_names, effort, bool(turn.summary), expires)
     return None

@@ -67,7 +67,7 @@ def function_name(name: str, long_names: dict[str, str]) -> str:
 class Turn:
     """Neighbours of one role are one turn, as in the Messages API."""
 
-    __slots__ = ("carried", "dialect", "dropped", "file_sizes", "long_names", "parts", "role", "summary", "waiting")
+    __slots__ = ("carried", "dialect", "dropped", "long_names", "parts", "role", "summary", "waiting")
 
     def __init__(self, role: str, dialect: q.Dialect, carried: bool) -> None:
         self.role = "user" if role == "system" and q.NOTES_AS_USER in dialect.quirks else role
@@ -76,7 +76,6 @@ class Turn:
         self.parts: list[Part] = []
         self.summary = ""  # of a compaction, which stands for everything before it
         self.waiting: set[str] = set()  # calls that have no result yet
-        self.file_sizes: list[int] = []
         self.long_names: dict[str, str] = {}
         self.dropped: dict[str, None] = {}
 
@@ -92,7 +91,7 @@ class Turn:
                 self.parts += self._parts(block)
             elif block.get("content") and isinstance(block["content"], str):
                 self.summary = block["content"]
-                self.parts, self.waiting, self.dropped, self.file_sizes = [], set(), {}, []
+                self.parts, self.waiting, self.dropped = [], set(), {}
 
     def _inside(self, content: Any) -> list[Part]:
         return [part for block in _blocks(content) for part in self._parts(block)]
@@ -155,8 +154,6 @@ class Turn:
             self.drop(kind)
             return [f"[An attached {kind} that this model cannot read.]"]
         url = source["url"] if source["type"] == "url" else f"data:{source['media_type']};base64,{source['data']}"
-        if url.startswith("data:"):
-            self.file_sizes.append(len(url))
         return [Image(url) if kind == "image" else Document(block.get("title") or "document.pdf", url)]
 
 

@@ -6,7 +6,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from proxy.messages.errors import ApiError, Limited
-from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE, EDITS_IN_FLIGHT
+from proxy.messages.reasons import ADVISOR_OUTSIDE_SCOPE
 from proxy.messages.stream.joiner import Joiner
 from proxy.routing.choice import Reach, allowed_targets, failover_cause, reach_of, retry_after
 from proxy.routing.conversation import session_name
@@ -142,10 +142,8 @@ class Turn:
             self.exchange.record.refused_body = self.retention.body
         elif self.last is not None and self.last.joiner.blocks.is_changed:
             self.client.whole = None
-            edits = [
-                EDITS_IN_FLIGHT[outcome] for outcome in self.last.joiner.blocks.outcomes if outcome in EDITS_IN_FLIGHT
-            ]
-            self.client.reasons = list(dict.fromkeys((*self.client.reasons, *edits)))  # if the head has yet to go
+            # These reach the client only if its head has yet to go, as that of an unstreamed answer has.
+            self.client.reasons = [*self.client.reasons, *self.last.joiner.blocks.reasons]
         return result
 
     def tick(self, now: float) -> None:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from proxy.messages.errors import read_error
 from proxy.messages.estimate import demand_of
-from proxy.messages.reasons import ADVISOR_FORWARDED, EDITS_IN_FLIGHT, SEARCH_EXPANDED, SEARCH_INJECTED
+from proxy.messages.reasons import ADVISOR_FORWARDED, SEARCH_EXPANDED, SEARCH_INJECTED
 from proxy.messages.repairs import healing
 from proxy.messages.stream.joiner import Joiner
 from proxy.messages.stream.message import Json
@@ -44,6 +44,7 @@ class Visit:
         "_client",
         "_decided",
         "_delays_commit",
+        "_demand",
         "_exchange",
         "_fingerprint",
         "_heals",
@@ -108,15 +109,13 @@ class Visit:
             delays_commit=self._delays_commit or so_far is not None,
             streams=ask.outline.envelope.stream,
         )
-        demand = demand_of(ask.outline)
-        demand.is_marked |= plan.is_marked
         del ask, plan  # this frame lasts as long as the stream
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
         purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
         purpose = "advisor" if self._client.reply is None else purpose
         try:
-            return await send(leg, request, purpose, on_own_credential=self._is_own, demand=demand)
+            return await send(leg, request, purpose, on_own_credential=self._is_own, demand=self._demand)
         finally:
             self._is_accepted |= leg.is_committed or (leg.status == 200 and self._recall.counts_tokens)
 
@@ -179,7 +178,8 @@ class Visit:
                 record.note.keep_warm = "off"  # a subagent that has finished does not come back
             for outcome in joiner.blocks.outcomes:
                 record.count("advisor_exchanges", outcome)
-                record.reasons += [EDITS_IN_FLIGHT[outcome]] if outcome in EDITS_IN_FLIGHT else []
+            if joiner.blocks.is_changed:
+                record.reasons += joiner.blocks.reasons
             if self._wants_pause and not joiner.may_pause and joiner.stop_reason == "pause_turn":
                 record.count("pauses", "relayed-budget")
 
@@ -207,6 +207,8 @@ class Visit:
     def _make_plan(self, so_far: Json | None) -> Plan:
         ask, exchange = self._retention.ask, self._exchange
         plan = plan_attempt(ask, exchange.table, self.target, lessons=self._lessons, so_far=so_far)
+        self._demand = demand_of(ask.outline)
+        self._demand.is_marked |= plan.is_marked
         if so_far is None:
             self._fingerprint = None
             if self._client.reply is not None and not ask.counts_tokens:
