@@ -10,7 +10,7 @@ import trustme
 
 from proxy.net import pool
 from tests.support.blocks import ask, dump, human, say
-from tests.support.events import message, parse, stream
+from tests.support.events import chat_stream, message, parse, read, stream
 from tests.support.proxies import eventually, raw_request
 from tests.support.upstream import HANG_UP, LAST_CHUNK, STALL, STREAM_HEAD, ScriptedUpstream, chunk, sse, whole
 
@@ -295,3 +295,16 @@ async def test_silence_gets_pings_and_then_a_timeout(serve, upstream):
 async def test_a_whole_message_ends_even_if_its_response_does_not(proxy, upstream):
     upstream.will(sse(stream("a"), STALL))
     assert (await proxy.post(STREAMED)).body == b"".join(stream("a"))
+
+
+async def test_a_combos_client_gets_pings_while_a_translated_call_is_written(serve, upstream):
+    config = """providers.chat = {format = "openai-chat", base_url = "${UP}"}
+    combos.pair.targets = ["chat/first", "chat/second"]"""
+    proxy, heard = await serve(upstream, config=config, ping_seconds=0.1), asyncio.Event()
+    parts = {"name": "Write", "arguments": '{"text":'}, {"arguments": '"a"}'}
+    head, opening, *rest = sse(chat_stream(*({"tool_calls": [{"index": 0, "function": part}]} for part in parts)))
+    upstream.will([head, opening, heard, *rest])
+    async with proxy.open(ask(model="pair", stream=True)) as response:
+        early = await response.content.readuntil(b"event: ping")
+        heard.set()
+        assert read(early + await response.read())["content"][0]["input"] == {"text": "a"}

@@ -44,6 +44,22 @@ async def test_a_json_answer_is_passed_on_or_checked(proxy, upstream):
     assert await proxy.metric("advisor_exchanges_total", outcome="withheld") == 1
 
 
+async def test_a_long_json_answer_is_checked_in_slices_between_which_the_loop_turns(proxy, upstream, monkeypatch):
+    feed, pending, overtaken = Joiner.feed, [], []
+
+    def watched(*arguments):
+        overtaken.append(bool(pending))
+        pending.append(None)
+        asyncio.get_running_loop().call_soon(pending.clear)
+        return feed(*arguments)
+
+    monkeypatch.setattr(Joiner, "feed", watched)
+    upstream.will(whole(message(*map(str, range(1000)), advises())))
+    got = await proxy.post(ask(tools=[ADVISOR_TOOL]))
+    assert got.json["content"] == [say(str(number)) for number in range(1000)]
+    assert got.reasons == ["advisor-exchange-withheld"] and len(overtaken) > 4 and not any(overtaken)
+
+
 async def test_a_thread_continuation_may_bring_a_result_whose_call_is_not_shown(proxy, upstream):
     upstream.will(streams(advises()))
     assert (await proxy.post(STREAMED | {"thread": {"type": "continue"}})).message["content"] == [advises()]
