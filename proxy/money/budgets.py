@@ -68,6 +68,7 @@ class Reservation(Struct, gc=False):
 class _Waiter:
     reservation: Reservation
     amount: int
+    must_fit: bool = False
     is_granted: bool = False
     # This gets the round's claims, or `None` if the ledger did not answer.
     answer: asyncio.Future[dict[BudgetScope, Claim] | None] = field(default_factory=asyncio.Future)
@@ -134,6 +135,13 @@ class Budgets:
             if (looks > 1 and claims[tightest.scope].unreserved <= 0) or time.monotonic() - began > _PATIENCE_SECONDS:
                 raise _reserved(tightest)
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
+
+    async def reserve_within(self, reservation: Reservation, amount: int) -> bool:
+        """Reserve `amount` only if the ledger says that all of it fits each budget. The caller limits the wait."""
+        self._waiters.append(waiter := _Waiter(reservation, amount, must_fit=True))
+        self._wanted.set()
+        await waiter.answer
+        return waiter.is_granted
 
     def extend(self, reservation: Reservation, amount: int) -> None:
         """Reserve `amount` whatever is left, as a turn that has begun is never cut."""
@@ -236,7 +244,9 @@ class Budgets:
 
     async def _round(self) -> None:
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
-        asks = [ReservationRequest(tuple(a.scope for a in w.reservation.accounts), w.amount) for w in waiters]
+        asks = [
+            ReservationRequest(tuple(a.scope for a in w.reservation.accounts), w.amount, w.must_fit) for w in waiters
+        ]
         accounts = list(self._accounts.values())
         for account in accounts:
             account.spare = max(account.spare, 0)

@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import math
 import time
-from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from proxy.config.people import Member
 from proxy.config.schema import MB, Config
 from proxy.messages.errors import ApiError
 from proxy.messages.estimate import Demand
@@ -21,10 +19,9 @@ from proxy.messages.wire.headers import Caller
 from proxy.money.cache import warmth
 from proxy.money.cache.warmth import Note
 from proxy.money.ledger import savings
-from proxy.money.ledger.database import Database, LedgerError
-from proxy.money.ledger.reservations import TEAM_MARK, BudgetScope, Spending
+from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.savings_report import losing_keys
-from proxy.money.units import dollars, micros, nanos, new_id, period_at
+from proxy.money.units import dollars, micros, new_id
 from proxy.observe.record import Record
 from proxy.routing.providers.base import MESSAGES, Outbound
 from proxy.routing.table import Scope, Target
@@ -52,18 +49,18 @@ class _Held(Struct, gc=False):
     """A conversation's last turn. Its times are the wall clock's, which goes on while a laptop sleeps."""
 
     name: str
-    turn: Record  # only what names it
+    turn: Record  # This copy has only the fields that say whose turn it was.
     caller: Caller
     target: Target
     request: Outbound
     room: Lease
     lifetime: float
-    home: Home | None  # if its route has a queue
-    due_at: float = math.inf  # unless it is waiting for its next renewal
+    home: Home | None  # It has one if its route has a queue.
+    due_at: float = math.inf  # This is finite only while it waits for its next renewal.
     runs_out_at: float = 0.0
-    left: int = 0  # renewals
-    cost: int = 0  # of each
-    tokens: int = 0  # uncached ones that cost as much, which is what it reserves and what one that is cut off pays
+    renewals_left: int = 0
+    renewal_cost: int = 0
+    cost_in_tokens: int = 0  # A renewal that is cut off before its usage is billed as this much uncached input.
     is_sending: bool = False
 
 
@@ -76,7 +73,6 @@ class Renewer:
         self.is_on = False  # for any key
         self._is_wanted = asyncio.Event()
         self._sending: set[asyncio.Task[None]] = set()
-        self._promised: Counter[BudgetScope] = Counter()  # to renewals that are not yet in the ledger
 
     def configure(self, config: Config) -> None:
         self.room.limit = config.cache.warm_mb * MB * 4 // 5  # the capacity keeps a quarter more for newcomers
@@ -117,9 +113,9 @@ class Renewer:
         if held is None or held.turn.id != record.id:
             return
         if (use := record.bill.cache) is not None:
-            held.left, held.cost, _ = warmth.outlook(note, use)
-        if use is not None and held.left:
-            held.tokens = held.cost * 1000 // use.price.input if use.price.input else 0
+            held.renewals_left, held.renewal_cost, _ = warmth.outlook(note, use)
+        if use is not None and held.renewals_left:
+            held.cost_in_tokens = held.renewal_cost * 1000 // use.price.input if use.price.input else 0
             self._wait(held, record.time + note.delay)
         else:
             self._drop(held)
@@ -144,19 +140,12 @@ class Renewer:
             held.due_at = math.inf
         try:
             await runtime.catch_up()
-            budgets = {held.name: self._budgets_of(held) for held in due}
-            promised = self._promised.copy()
             # This takes the write lock, since a ledger that can only be read could not record the cost.
             async with asyncio.timeout(_LEDGER_WAIT_SECONDS):
-                last, spent = await runtime.recorder.ledger.write(partial(_ask_ledger, budgets, now))
-            spent.update(promised)
+                last = await runtime.recorder.ledger.write(partial(savings.last_turns, names=[h.name for h in due]))
             for held in due:
-                limits = budgets[held.name]
-                is_last = self.held.get(held.name) is held and last.get(held.name, 0) <= micros(held.turn.time)
-                if is_last and all(spent[scope] + held.cost <= most for scope, most in limits.items()):
-                    promise = Counter(dict.fromkeys(limits, held.cost))
-                    spent.update(promise)
-                    self._start(held, promise)
+                if last.get(held.name, 0) <= micros(held.turn.time):
+                    self._start(held)
         except (LedgerError, TimeoutError):
             pass
         finally:
@@ -168,10 +157,9 @@ class Renewer:
         for task in self._sending:
             task.cancel()
 
-    def _start(self, held: _Held, promise: Counter[BudgetScope]) -> None:
+    def _start(self, held: _Held) -> None:
         def finish(task: asyncio.Task[None]) -> None:
             self._sending.discard(task)
-            self._promised -= promise
             held.is_sending = False
             if held.due_at == math.inf or self.held.get(held.name) is not held:
                 self._drop(held)
@@ -179,42 +167,52 @@ class Renewer:
                 self._runtime.recorder.fault("other", error)
 
         held.is_sending = True
-        self._promised.update(promise)
         self._sending.add(task := asyncio.create_task(self._renew(held)))
         task.add_done_callback(finish)
 
     async def _renew(self, held: _Held) -> None:
-        runtime, now = self._runtime, self._runtime.clock()
-        if (rights := self._rights_of(held)) is None or now > held.runs_out_at - _TRAVEL_SECONDS:
+        if (rights := self._rights_of(held)) is None:
             return
-        (scope, target), turn = rights, held.turn
+        budgets, scope, turn, now = self._runtime.limits.budgets, rights[0], held.turn, self._runtime.clock()
         record = Record(new_id(now), MESSAGES, time.monotonic(), now, "POST", turn.owner, turn.session, turn.agent)
-        record.key, record.team, record.model, record.lane = turn.key, scope.key.team or "", turn.model, turn.lane
-        record.provider, record.max_tokens, record.is_renewal = target.provider.name, 0, True
-        record.key_label, record.note = scope.label, Note(held.lifetime, renews=micros(turn.time))
-        context = Context(runtime, held.caller, scope, record)
-        context.ticket = runtime.limits.admit(scope)  # it never enters, so it uses none of the key's rates
+        reservation = budgets.open(scope.name, scope.key, turn.session, now)
         try:
-            async with asyncio.timeout(min(runtime.table.server.upstream_timeout_seconds, _LONGEST_RENEWAL_SECONDS)):
-                await _send(context, target, held)
+            if reservation.accounts:
+                async with asyncio.timeout(_LEDGER_WAIT_SECONDS):
+                    if not await budgets.reserve_within(reservation, held.renewal_cost or 1):
+                        return
+            await self._send_if_wanted(held, record)
         except TimeoutError:
             record.outcome = "timeout"
         except ApiError as error:
             record.outcome, record.error = "rejected", error.message
         finally:
-            outcome = _outcome(record)
+            budgets.settle(reservation, record.bill.budgeted)
             if record.attempts:
                 record.status = record.attempts[-1].status
-                runtime.settle(context)
-                runtime.metrics.count("renewals", (outcome,))
-                runtime.metrics.count("renewal_cost_usd", (), dollars(record.bill.cost))
-            elif context.ticket is not None:  # a budget refused it
-                context.ticket.settle(record.bill)
+                self._runtime.recorder.finish(record, has_budget=bool(reservation.accounts))
+                self._runtime.metrics.count("renewals", (_outcome(record),))
+                self._runtime.metrics.count("renewal_cost_usd", (), dollars(record.bill.cost))
+        outcome = _outcome(record)
         if held.home is not None and outcome != "failed" and self.held.get(held.name) is held:
-            held.home.note_answer(record, target)
-        held.left -= 1
-        if outcome == "read" and held.left:
+            held.home.note_answer(record, held.target)
+        held.renewals_left -= 1
+        if outcome == "read" and held.renewals_left:
             self._wait(held, now)
+
+    async def _send_if_wanted(self, held: _Held, record: Record) -> None:
+        """While the ledger was asked, a turn may have begun, the config may have changed, or time run out."""
+        runtime, rights, turn = self._runtime, self._rights_of(held), held.turn
+        is_late = runtime.clock() > held.runs_out_at - _TRAVEL_SECONDS
+        if rights is None or is_late or self.held.get(held.name) is not held:
+            return
+        scope, target = rights
+        record.key, record.team, record.model, record.lane = turn.key, scope.key.team or "", turn.model, turn.lane
+        record.provider, record.max_tokens, record.is_renewal = target.provider.name, 0, True
+        record.key_label, record.note = scope.label, Note(held.lifetime, renews=micros(turn.time))
+        # The context has no ticket, so the renewal uses none of the key's rates.
+        async with asyncio.timeout(min(runtime.table.server.upstream_timeout_seconds, _LONGEST_RENEWAL_SECONDS)):
+            await _send(Context(runtime, held.caller, scope, record), target, held)
 
     def _wait(self, held: _Held, since: float) -> None:
         held.due_at, held.runs_out_at = since + warmth.interval(held.lifetime), since + held.lifetime
@@ -237,32 +235,9 @@ class Renewer:
         is_on = (scope.key.keep_warm or table.config.cache.keep_warm) == "on"
         return (scope, target) if is_on and scope.allows(target) and not is_own else None
 
-    def _budgets_of(self, held: _Held) -> dict[BudgetScope, int]:
-        if (scope := self._runtime.table.scope_named(held.turn.key, held.turn.team)) is None:
-            return {}
-        key, now = scope.key, self._runtime.clock()
-        limits = {
-            BudgetScope(scope.name, period_at(now, key.budget_period).first_day): key.budget_usd,
-            BudgetScope(scope.name, 0, held.turn.session): key.session_budget_usd,
-        }
-        if isinstance(key, Member):
-            team = key.team_budget
-            limits[BudgetScope(f"{TEAM_MARK}{key.team}", period_at(now, team.budget_period).first_day)] = (
-                team.budget_usd
-            )
-        return {budget: nanos(usd) for budget, usd in limits.items() if usd is not None}
-
 
 def _name_of(record: Record) -> str:
     return savings.conversation_name(record.key, record.session, record.agent)
-
-
-def _ask_ledger(
-    budgets: dict[str, dict[BudgetScope, int]], now: float, db: Database
-) -> tuple[dict[str, int], Counter[BudgetScope]]:
-    """When each conversation last began a turn, and what is spent of its budgets."""
-    scopes = {scope for limits in budgets.values() for scope in limits}
-    return savings.last_turns(db, budgets), Counter(Spending().read(db, scopes, now))
 
 
 async def _send(context: Context, target: Target, held: _Held) -> None:
@@ -271,7 +246,7 @@ async def _send(context: Context, target: Target, held: _Held) -> None:
     leg = Leg(context, target, listener, held.request.decoder, joiner, delays_commit=True)
     try:
         result = await send(
-            leg, replace(held.request), "renewal", on_own_credential=False, demand=Demand(held.tokens, 0)
+            leg, replace(held.request), "renewal", on_own_credential=False, demand=Demand(held.cost_in_tokens, 0)
         )
     finally:
         context.hold_answer(0)

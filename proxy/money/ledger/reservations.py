@@ -69,6 +69,7 @@ class Claim:
 class ReservationRequest(NamedTuple):
     scopes: tuple[BudgetScope, ...]
     amount: int
+    must_fit: bool = False  # A client's request may be the one that passes a budget, but a renewal may not.
 
 
 class Spending:
@@ -116,7 +117,7 @@ class Holder:
     ) -> tuple[dict[BudgetScope, Claim], list[bool]]:
         """Grant the asks that there is room for, top up the spares, and store what is held. It may run twice."""
         claims, rows = self._read(db, before, now, self._spending)
-        granted = [_grant([claims[scope] for scope in ask.scopes], ask.amount) for ask in asks]
+        granted = [_grant([claims[scope] for scope in ask.scopes], ask) for ask in asks]
         for claim in claims.values():
             claim.spare += max(min(claim.share - claim.spare, claim.unheld), 0)
         held = msgspec.json.encode([(scope, claim.reserved, claim.spare) for scope, claim in claims.items()]).decode()
@@ -176,9 +177,12 @@ def _count_held(claims: dict[BudgetScope, Claim], held: str) -> None:
             claim.spare_elsewhere.append(spare)
 
 
-def _grant(claims: Sequence[Claim], amount: int) -> bool:
-    if any(claim.unheld <= 0 for claim in claims):
+def _grant(claims: Sequence[Claim], ask: ReservationRequest) -> bool:
+    """What must fit may also come out of this process's own spare."""
+    if any(claim.unheld + claim.spare < ask.amount if ask.must_fit else claim.unheld <= 0 for claim in claims):
         return False
     for claim in claims:
-        claim.reserved += amount
+        claim.reserved += ask.amount
+        if ask.must_fit:
+            claim.spare += min(claim.unheld, 0)
     return True
