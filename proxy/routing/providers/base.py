@@ -134,6 +134,13 @@ class Provider:
         )
 
     @cached_property
+    def account(self) -> int:
+        """This changes with any setting that may mean another account, which has its own cache and rate limits."""
+        settings = self.settings
+        place = settings.format, settings.base_url, settings.project
+        return hash((place, settings.auth, settings.api_key, frozenset((settings.headers or {}).items())))
+
+    @cached_property
     def key_lines(self) -> bytes | None:
         """What `authorize` gives for the provider's own credential, if that is the same for every request."""
         return (
