@@ -121,7 +121,7 @@ async def test_a_waiter_is_shown_delays_no_other_model_and_gives_up_its_place_by
     assert await proxy.metric("queue_waiting", provider="home", priority="low") == 1
     assert (await post(proxy, "claude-haiku-4-5")).status == (await post(proxy, **OWN)).status == 200
     writer.close()
-    await eventually(lambda: not any(queue.waiting for queue in proxy.runtime.queues.by_name.values()))
+    await eventually(lambda: not proxy.runtime.queues.waiters())
     assert await proxy.metric("queue_waiting") == 0 and len(upstream.seen) == 3
 
 
@@ -152,6 +152,23 @@ async def test_a_providers_new_key_does_not_wait_for_the_old_ones_limit(proxy, u
     assert [seen.headers["x-api-key"] for seen in upstream.seen] == ["secret-1", "secret-9", "secret-1"]
 
 
+async def test_the_old_keys_waiters_are_shown_and_its_later_legs_do_not_stop_the_new_keys_queue(proxy, upstream):
+    upstream.will([release := asyncio.Event(), *streams("One", stop="pause_turn")], limited(20), CACHED, limited(20))
+    body = ask(human("Hi"), model=SONNET, stream=True)
+    paused = asyncio.ensure_future(proxy.post(body, x_api_key="ann", x_claude_code_session_id="s"))
+    await eventually(lambda: upstream.seen)
+    held = post(proxy)
+    shown = await eventually(lambda: waiting(proxy))
+    assert (await proxy.admin("PATCH", "providers/home", {"apiKey": "secret-9"})).status == 200
+    await post(proxy)
+    release.set()
+    await paused
+    await post(proxy)
+    assert [seen.headers["x-api-key"][-1] for seen in upstream.seen] == list("11919")
+    assert "queuedMs" not in (await proxy.logged())[0] and await waiting(proxy) == shown
+    held.cancel()
+
+
 @pytest.mark.parametrize(("combo", "other"), [("pair", "away"), ("spill", "plain")])
 async def test_a_new_conversation_finds_room_and_keeps_that_account(proxy, upstream, combo, other):
     upstream.will(limited(0.5), whole(message("OK", cache_creation_input_tokens=5000)))
@@ -160,7 +177,8 @@ async def test_a_new_conversation_finds_room_and_keeps_that_account(proxy, upstr
     assert await proxy.metric("failovers_total", provider="home", cause="rate-limit") == 1
     assert (await post(proxy)).status == (await post(proxy, combo)).status == 200
     # That answer used no cache, so nothing holds the conversation there.
-    await eventually(lambda: proxy.runtime.queues.of("home", SONNET).pace.opens_at < time.monotonic())
+    queue = proxy.runtime.queues.of(proxy.runtime.table.default, SONNET)
+    await eventually(lambda: queue.pace.opens_at < time.monotonic())
     assert (await post(proxy, combo)).status == 200
     assert providers(upstream) == ["home", other, "home", other, "home"]
 

@@ -7,6 +7,7 @@ from typing import Any
 from proxy.app.admin.call import Call, Page
 from proxy.app.edits.providers import delete_provider, read_changes, save_provider, show_provider
 from proxy.messages.errors import ApiError
+from proxy.routing.queue.line import Waiter
 from proxy.serve.relay.queues import Name, priority_of
 from proxy.serve.runtime import Runtime
 
@@ -41,23 +42,23 @@ async def targets(call: Call) -> Any:
     runtime, queues = call.runtime, call.runtime.queues
     queues.read_headroom()
     found: dict[str, dict[str, Any]] = {}
-    limits = set()
+    limits, waiters = set(), queues.waiters()
     for combo, route in runtime.table.combos.items():
         for target in route.targets:
             limit = target.provider.name, target.provider.model_id(target.model)
             limits.add(limit)
-            found.setdefault(target.name, _target(runtime, target.model, limit))["combos"].append(combo)
-    for limit in {*queues.headroom, *(name for name, queue in queues.by_name.items() if queue.waiting)} - limits:
+            found.setdefault(target.name, _target(runtime, target.model, limit, waiters))["combos"].append(combo)
+    for limit in {*queues.headroom, *waiters} - limits:
         if limit[0] in runtime.table.providers:
-            found.setdefault("/".join(limit), _target(runtime, limit[1], limit))
+            found.setdefault("/".join(limit), _target(runtime, limit[1], limit, waiters))
     return {"targets": sorted(found.values(), key=lambda shown: "" if shown["combos"] else shown["name"])}
 
 
-def _target(runtime: Runtime, model: str, limit: Name) -> dict[str, Any]:
-    name, queue = f"{limit[0]}/{model}", runtime.queues.by_name.get(limit)
+def _target(runtime: Runtime, model: str, limit: Name, waiters: dict[Name, list[Waiter]]) -> dict[str, Any]:
+    name = f"{limit[0]}/{model}"
     waiting = Counter(
         (waiter.caller if isinstance(waiter.caller, str) else "", priority_of(waiter))
-        for waiter in (queue.waiting if queue else ())
+        for waiter in waiters.get(limit, ())
     )
     return {
         "name": name,

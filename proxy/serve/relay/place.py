@@ -46,9 +46,7 @@ class Place:
         self._waited_at: Target | None = None
         self._spots: dict[Target, tuple[Queue, Waiter]] = {}
         for target in queued:
-            provider = target.provider
-            account = provider.settings.base_url, provider.settings.api_key
-            queue = queues.of(provider.name, provider.model_id(target.model), account)
+            queue = queues.of(target.provider, target.provider.model_id(target.model))
             deadline = min(self._ends_at(target), self._cold_at if target is self._loyal_to else math.inf)
             self._spots[target] = queue, Waiter(record.key or record.owner, is_low, deadline)
 

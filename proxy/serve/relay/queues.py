@@ -9,12 +9,12 @@ from proxy.messages.errors import read_error
 from proxy.money.usage import Usage
 from proxy.observe.metrics import Metrics
 from proxy.routing.choice import retry_after
+from proxy.routing.providers.base import Provider
 from proxy.routing.queue.buckets import read_limits
 from proxy.routing.queue.line import Line, Waiter
 from proxy.serve.relay.results import Refused
 
-Name = tuple[str, str]  # a provider's, and its own for a model
-Account = tuple[str, str | None]  # a provider's URL and key
+Name = tuple[str, str]  # This is a provider's name, and its id for a model.
 Headers = Mapping[bytes, bytes]
 _SHOWN_EVERY_SECONDS = 0.25
 # A caller chooses the model's name, so what is kept for each must be bounded.
@@ -25,12 +25,11 @@ _OWN_LIMIT = "schema_compilation_rate_limit_exceeded"
 class Queue(Line):
     """A line that lets its waiters go on the event loop's timer."""
 
-    def __init__(self, name: Name, metrics: Metrics) -> None:
+    def __init__(self, provider: str, metrics: Metrics) -> None:
         super().__init__()
-        self._provider, self._metrics = name[0], metrics
+        self._provider, self._metrics = provider, metrics
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-        self.account: Account | None = None
 
     def join(self, waiter: Waiter) -> None:
         super().join(waiter)
@@ -82,24 +81,28 @@ class Queue(Line):
 class Queues:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self.by_name: dict[Name, Queue] = {}  # the least recently used first
+        self.by_name: dict[tuple[str, str, int], Queue] = {}  # The least recently used comes first.
         self.headroom: dict[Name, dict[str, float]] = {}
         self._unread: dict[Name, Headers] = {}
 
-    def of(self, provider: str, model: str, account: Account | None = None) -> Queue:
-        """A reload that gives the provider another account starts a new queue. The old one runs until it is empty."""
-        name = provider, model[:_LONGEST_NAME]
+    def of(self, provider: Provider, model: str) -> Queue:
+        """A reload that gives the provider another account starts a new queue. Earlier requests keep the old one."""
+        name = provider.name, model[:_LONGEST_NAME], provider.account
         queue = self.by_name.pop(name, None)
-        if queue is not None and account and queue.account not in (None, account):
-            queue = None
         if queue is None and len(self.by_name) >= _MOST_MODELS:
             idle = [old for old, line in self.by_name.items() if not line.waiting]
             # A model that no provider has answered for goes first, so made-up names cannot push out real ones.
             if unwanted := min(idle, key=lambda old: self.by_name[old].buckets.answers > 0, default=None):
                 del self.by_name[unwanted]
-        queue = self.by_name[name] = queue or Queue(name, self._metrics)
-        queue.account = account or queue.account
+        queue = self.by_name[name] = queue or Queue(provider.name, self._metrics)
         return queue
+
+    def waiters(self) -> dict[Name, list[Waiter]]:
+        found: dict[Name, list[Waiter]] = {}
+        for (provider, model, _), queue in self.by_name.items():
+            if queue.waiting:
+                found.setdefault((provider, model), []).extend(queue.waiting)
+        return found
 
     def show_headroom(self, provider: str, model: str, headers: Headers) -> None:
         """Only the newest headers are read, a moment later, so that a request does not pay for it."""

@@ -57,7 +57,7 @@ async def send(
         await _wait(leg, context.place)
     elif leg.limited_model is not None and provider.settings.queue_seconds and purpose != "renewal":
         # An answer that has begun does not wait, but the queue must know what it takes of the limit.
-        leg.spot = services.queues.of(provider.name, leg.limited_model), Waiter(record.key)
+        leg.spot = services.queues.of(provider, leg.limited_model), Waiter(record.key)
         leg.spot[0].note_sent(leg.spot[1], time.monotonic())
     started, result = time.monotonic(), None
     attempt = Attempt(provider.name, target.model[:100], purpose, at_ms=milliseconds(started - record.started))
