@@ -225,12 +225,14 @@ class Renewer:
 
     def _rights_of(self, held: _Held) -> tuple[Scope, Target] | None:
         """Its key and its target under the config in force, if it may still be renewed."""
-        table, old = self._runtime.table, held.target.provider
-        scope, provider = table.scope_named(held.turn.key, held.turn.team), table.providers.get(old.name)
-        # Other settings may mean another account, whose cache does not hold the entry.
-        if scope is None or provider is None or provider.settings != old.settings or self._runtime.is_leaving:
+        table = self._runtime.table
+        scope = table.scope_named(held.turn.key, held.turn.team)
+        provider = table.providers.get(held.target.provider.name)
+        if scope is None or provider is None or self._runtime.is_leaving or not provider.capabilities.renew:
             return None
         target = replace(held.target, provider=provider)
+        if _cache_of(target) != _cache_of(held.target):
+            return None
         is_own = provider.is_default and scope.key.own_credential and provider.takes_own_credentials
         is_on = (scope.key.keep_warm or table.config.cache.keep_warm) == "on"
         return (scope, target) if is_on and scope.allows(target) and not is_own else None
@@ -238,6 +240,12 @@ class Renewer:
 
 def _name_of(record: Record) -> str:
     return savings.conversation_name(record.key, record.session, record.agent)
+
+
+def _cache_of(target: Target) -> tuple[int, str, float | None]:
+    """If an edit changes any of this, the next turn would not read the entry, or the timing would be wrong."""
+    provider = target.provider
+    return provider.account, provider.model_id(target.model), provider.cache_rules.lifetime
 
 
 async def _send(context: Context, target: Target, held: _Held) -> None:

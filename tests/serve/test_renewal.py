@@ -209,6 +209,55 @@ async def test_a_renewal_that_would_pass_a_budget_is_not_sent(team, upstream, bu
     assert len(renewals(upstream)) == 1
 
 
+async def test_replicas_do_not_both_spend_a_budgets_last_renewal(team, upstream, location):
+    budget = f"budget_usd = {N * (2 * WRITE + 1.8 * READ)}"
+    proxies = [await team.start(upstream, key=budget, ledger=location) for _ in range(2)]
+    upstream.will(COLD, COLD, *[[release := asyncio.Event(), *WARM]] * 2)
+    for number in 0, 1:
+        assert (await team.turn(1, f"s{number}", proxy=number, system=[marked(say("Rules."))])).status == 200
+    accounts = [account for proxy in proxies for account in proxy.runtime.limits.budgets._accounts.values()]
+    await eventually(lambda: all(one.heard.spent > 1e9 * N * 2 * WRITE and one.heard.unheld > 0 for one in accounts))
+    team.now += 290
+    await eventually(lambda: len(renewals(upstream)) == sum(len(proxy.runtime.renewer.held) for proxy in proxies))
+    release.set()
+    assert len(renewals(upstream)) == 1
+
+
+async def test_a_renewal_that_is_late_once_its_budget_answers_is_not_sent(team, upstream):
+    proxy = await team.start(upstream, key="budget_usd = 9")
+    upstream.will(COLD)
+    await team.turn(1)
+    budgets = proxy.runtime.limits.budgets
+    open_reservation = budgets.open
+
+    def open_slowly(*arguments):
+        team.now += 20
+        return open_reservation(*arguments)
+
+    budgets.open = open_slowly
+    await team.pause(3600)
+    assert not renewals(upstream) and not any(account.reserved for account in budgets._accounts.values())
+
+
+@pytest.mark.parametrize(
+    ("edit", "goes_on"),
+    [
+        ({"queueSeconds": 60, "priceFactor": 0.9, "models": {"small": "claude-haiku-4-5"}}, True),
+        ({"apiKey": "another-account"}, False),
+        ({"headers": {"anthropic-workspace-id": "another"}}, False),
+        ({"models": {SONNET: "claude-haiku-4-5"}}, False),
+        ({"cacheTtlSeconds": 60}, False),
+        ({"capabilities": {"renew": False}}, False),
+    ],
+)
+async def test_an_edit_of_the_provider_ends_renewals_only_if_it_concerns_the_entry(team, api, edit, goes_on):
+    proxy = await team.start(api)
+    await team.turn(1, model=SONNET)
+    assert (await proxy.admin("PATCH", "providers/first", edit)).status == 200
+    await team.pause(290)
+    assert len(renewals(api)) == goes_on
+
+
 @pytest.mark.parametrize("ending", ["off", "revoked", "leaving", "stalled"])
 async def test_what_ends_the_renewals(team, api, ending):
     proxy = await team.start(api)
