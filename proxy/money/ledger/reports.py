@@ -45,7 +45,6 @@ def figures(query: Query) -> tuple[str, ...]:
 
 
 def usage(db: Database, query: Query) -> list[Json]:
-    """Add up spend. Whole days come from the daily totals where they can, since those are few and outlive the rows."""
     allow(query, "by", "estimates", *SPAN, *DIMENSIONS)
     by, wanted = grouping(query), figures(query)
     since, until = span(query)
@@ -54,6 +53,15 @@ def usage(db: Database, query: Query) -> list[Json]:
         since, until = max(since, start), min(until, start + DAY)
     if "where" in by:
         return _misses(db, by, query, since, until)
+    found = _totals(db, by, query, since, until)
+    rows = [
+        shown_names(by, row) | shown_totals(row[len(by) : -1]) | {"estimatedUsd": dollars(row[-1])} for row in found
+    ]
+    return [{name: row[name] for name in (*by, *wanted)} for row in rows]
+
+
+def _totals(db: Database, by: Sequence[str], query: Query, since: int, until: int) -> list[tuple[Any, ...]]:
+    """Whole days come from the daily totals where they can, since those are few and outlive the rows."""
     first, last = -(-since // DAY), until // DAY
     whole_from = _whole_from(db)
     if first >= last:
@@ -71,27 +79,35 @@ def usage(db: Database, query: Query) -> list[Json]:
     found = _add_up(db, by, parts)
     if len(found) > _MOST_GROUPS:
         raise ApiError(400, f"That is more than {_MOST_GROUPS:,} rows. Ask for a shorter time, or group by less.")
-    rows = [
-        shown_names(by, row) | shown_totals(row[len(by) : -1]) | {"estimatedUsd": dollars(row[-1])} for row in found
-    ]
-    return [{name: row[name] for name in (*by, *wanted)} for row in rows]
+    return found
 
 
 def _misses(db: Database, by: Sequence[str], query: Query, since: int, until: int) -> list[Json]:
-    """Misses by their place, which only the rows have. An expiry has no place, only a length of time."""
-    where = Where("misses > 0")
-    where.add("at >= ? AND at < ?", since, until)
-    where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
-    columns = ", ".join({"day": f"at / {DAY}", "where": "entry"}.get(name, name) for name in by)
+    """Misses by their place, which only the rows have. An expiry and a deleted request count under no place."""
+    others = [name for name in by if name != "where"]
     counts: Counter[tuple[Any, ...]] = Counter()
     losses: Counter[tuple[Any, ...]] = Counter()
-    place = by.index("where")
-    for cause, lost, *names in db.query(f"SELECT cause, lost, {columns} FROM requests WHERE {where}", where.values):
-        names[place] = "" if cause == "expired" else decode(names[place])["cacheMiss"]["where"]
-        counts[tuple(names)] += 1
-        losses[tuple(names)] += lost
-    dearest = losses.most_common(_MOST_GROUPS)
-    return [shown_names(by, names) | {"misses": counts[names], "lostUsd": dollars(lost)} for names, lost in dearest]
+
+    def count(names: Sequence[Any], place: str, misses: int, lost: int) -> None:
+        group = (*names[: by.index("where")], place, *names[by.index("where") :])
+        counts[group] += misses
+        losses[group] += lost
+
+    where = Where("misses > 0", "cause <> 'expired'")
+    where.add("at >= ? AND at < ?", since, until)
+    where.match_in_requests(query, *(name for name in DIMENSIONS if name != "day"))
+    columns = ", ".join(("entry", "lost", *(f"at / {DAY}" if name == "day" else name for name in others)))
+    for entry, lost, *names in db.query(f"SELECT {columns} FROM requests WHERE {where}", where.values):
+        count(names, decode(entry)["cacheMiss"]["where"], 1, lost)
+        count(names, "", -1, -lost)
+    for row in _totals(db, others, query, since, until):
+        amounts = dict(zip(_SUMMED, row[len(others) :], strict=True))
+        count(row[: len(others)], "", amounts["misses"], amounts["lost"])
+    return [
+        shown_names(by, names) | {"misses": counts[names], "lostUsd": dollars(lost)}
+        for names, lost in losses.most_common(_MOST_GROUPS)
+        if counts[names] > 0
+    ]
 
 
 def _whole_from(db: Database) -> int:

@@ -186,6 +186,8 @@ def test_deleted_requests_are_in_every_grouping(db, rows, when):
     for by in (*reports.DIMENSIONS, "day,session,agent,key"):
         found = reports.usage(db, {"by": by})
         assert {column: pytest.approx(sum(one[column] for one in found)) for column in total} == total
+    for by in ("where", "session,where,day"):
+        assert [(one["misses"], one["lostUsd"]) for one in reports.usage(db, {"by": by})] == [(1, total["lostUsd"])]
 
 
 def test_deleted_requests_have_no_session_and_no_agent(db, rows):

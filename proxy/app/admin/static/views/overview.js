@@ -171,7 +171,7 @@ const nothingSpent = () => empty("Nothing was spent", "No request in this period
 function losses(found, sentences, by, rows, behind) {
   const missed = found.filter(({ misses }) => misses);
   const items = missed.map(({ cause, where, lostUsd }) => {
-    const place = where ? behind({ where }, where) : "No edit: expired or unexplained";
+    const place = where ? behind({ where }, where) : "No place: expired, unexplained or past ledger_days";
     const title = sentences.misses[cause]?.what;
     return { label: by === "where" ? place : h("span", { title }, behind({ cause }, words(cause))), value: lostUsd };
   });
@@ -181,9 +181,7 @@ function losses(found, sentences, by, rows, behind) {
     .map(({ key, model }) => h("div", behind({ key: key ?? "", model }, key ? `${key} on ${model}` : model)));
   const finding = uncached.length > 0 && nothingCached(uncached);
   if (finding && total(rows, "cacheReadTokens")) finding.title = "Some callers cache nothing";
-  const none = total(rows, "misses")
-    ? empty("No places are left", "They are kept for ledger_days.")
-    : empty("No misses", "No turn lost what an earlier one had cached.");
+  const none = empty("No misses", "No turn lost what an earlier one had cached.");
   return [
     items.length ? ranking(items, usd, "miss") : !finding && none,
     finding && h("div.below", explanation({ ...finding, what: [finding.what, culprits] })),
