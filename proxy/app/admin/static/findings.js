@@ -2,7 +2,7 @@
 // chart, and is absent for a routine decision.
 
 import { compact, usd, whole, words } from "./format.js";
-import { total } from "./sums.js";
+import { avoidableCost, total } from "./sums.js";
 
 export const KINDS = {
   error: "Error",
@@ -34,7 +34,8 @@ export const nothingCached = (rows) => ({
   title: "Nothing is cached",
   what:
     `${compact(total(rows, "inputTokens"))} input tokens were paid at full price, in requests that cost ` +
-    `${usd(total(rows, "costUsd"))}. Claude charges a tenth or less for a token that it reads from its cache.`,
+    `${usd(total(rows, "costUsd"))}. If each prompt began with the one before, caching would have saved about ` +
+    `${usd(total(rows, avoidableCost))} of that.`,
   advice: 'Mark the prompt with cache_control, or have add_markers = "on" set under [cache] in Seamline.',
 });
 

@@ -1,6 +1,7 @@
 // Arithmetic on rows of usage.
 
 const SMALLEST_CACHED = 4096; // every model caches a prompt of this many tokens
+const PRICES = { output: 5, write: 1.25, read: 0.1 }; // Claude's usual ones, as multiples of the input price
 
 /** `figure` is a field's name, or a function of a row. */
 export const total = (rows, figure) =>
@@ -21,8 +22,17 @@ export function hitRatio(rows) {
   return read / (read + total(rows, "cacheWriteTokens") + total(rows, "inputTokens"));
 }
 
+const answered = ({ requests, turns = requests, errors }) => turns - errors;
+
 /** Whether several prompts were large enough to cache, and none was. They have no misses, and pay the most. */
-export function cachesNothing({ requests, turns = requests, errors, inputTokens, cacheReadTokens, cacheWriteTokens }) {
-  const answered = turns - errors;
-  return !cacheReadTokens && !cacheWriteTokens && answered > 1 && inputTokens >= answered * SMALLEST_CACHED;
+export function cachesNothing(row) {
+  const isUncached = !row.cacheReadTokens && !row.cacheWriteTokens && row.costUsd > 0;
+  return isUncached && answered(row) > 1 && row.inputTokens >= answered(row) * SMALLEST_CACHED;
+}
+
+/** What caching would have saved such a row, if each prompt repeats the last: the first is written, the rest read. */
+export function avoidableCost(row) {
+  const inputCost = (row.costUsd * row.inputTokens) / (row.inputTokens + PRICES.output * row.outputTokens);
+  const cachedShare = (PRICES.write + PRICES.read * (answered(row) - 1)) / answered(row);
+  return inputCost * (1 - cachedShare);
 }
