@@ -28,6 +28,7 @@ class RefusedError(LedgerError):
 class Database(ABC):
     name: str
     most_values: int  # how many parameters one statement may have
+    write_order: str  # SQL for a number of a row that is higher for rows that were written later
 
     @abstractmethod
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> int:

@@ -25,6 +25,7 @@ SET idle_in_transaction_session_timeout = '15s'; SET default_transaction_isolati
 
 class Postgres(Database):
     most_values = 65_535
+    write_order = "xmin::text::bigint"  # Writers take turns, so their transactions are numbered in order.
 
     def __init__(self, url: str) -> None:
         try:

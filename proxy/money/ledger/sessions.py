@@ -13,9 +13,10 @@ from proxy.money.ledger.entries import IS_SIDE_CALL, IS_TURN
 from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, flag, page_size, span
 from proxy.money.ledger.reports import find_request, shown_names, shown_totals
 from proxy.money.ledger.schema import AMOUNTS
-from proxy.money.units import clean, dollars, moment
+from proxy.money.units import clean, dollars, micros, moment
 
 _MOST_NAMES = 200
+_LONGEST_REQUEST = micros(3600)
 _ABOUT_MISSES = frozenset(("cause", "where", "missed"))
 _ITS_ROWS = "FROM requests WHERE session = s.session AND session <> '' AND key = s.key"
 
@@ -37,22 +38,30 @@ _COLUMNS = f"""s.session, s.key, s.team, s.model, s.outcome, s.status, first_at,
     own_cost"""
 
 
+class _Moment(NamedTuple):
+    """What the ledger held at some time. A row bears its request's start and is written at its end, which is later."""
+
+    settled: int  # All requests that began by this time were in.
+    written: int  # Of those that began later, these were, by `Database.write_order`.
+
+
 class _Place(NamedTuple):
     """Where a page ended. All pages are in the order of the moment `as_of`, so that a new turn moves no session."""
 
     rank: int
     session: str
     key: str
-    as_of: int
+    as_of: _Moment
 
     def __str__(self) -> str:
-        return ".".join(str(part).encode().hex() for part in self)
+        return ".".join(str(part).encode().hex() for part in (*self[:3], *self.as_of))
 
     @classmethod
     def read(cls, cursor: str) -> "_Place":
         try:
-            rank, session, key, as_of = (clean(bytes.fromhex(part).decode()) for part in cursor.split("."))
-            return cls(min(abs(int(rank)), NEVER), session, key, min(abs(int(as_of)), NEVER))
+            rank, session, key, settled, written = (clean(bytes.fromhex(part).decode()) for part in cursor.split("."))
+            numbers = [min(abs(int(text)), NEVER) for text in (rank, settled, written)]
+            return cls(numbers[0], session, key, _Moment(*numbers[1:]))
         except ValueError:
             raise ApiError(400, "before: must be the last page's next.") from None
 
@@ -67,9 +76,13 @@ def sessions(db: Database, query: Query) -> Json:
     limit, by_cost = page_size(query), query.get("sort") == "cost"
     after = _Place.read(query["before"]) if "before" in query else None
     matching, where = _matching(query, by_cost=by_cost), _chosen(db, query, by_cost=by_cost)
-    as_of = after.as_of if after else _latest(db, query)
+    as_of = after.as_of if after else _present(db, query)
     worth = "cost" if _ABOUT_MISSES.isdisjoint(query) else "lost"
-    ranked, values = _by_cost(matching, worth, as_of) if by_cost else _by_time(query, matching, as_of)
+    was_written = f"(at <= ? OR {db.write_order} <= ?)"
+    if by_cost:
+        ranked, values = _by_cost(matching, worth, was_written, as_of)
+    else:
+        ranked, values = _by_time(query, matching, was_written, as_of)
     if after:
         where.add("(rank, session, key) < (?, ?, ?)", *after[:3])
     order = "ORDER BY rank DESC, s.session DESC, s.key DESC"
@@ -122,28 +135,32 @@ def _keys_named(db: Database, name: str, query: Query) -> list[str]:
     return ([key for key in holding if key.casefold() == wanted] or holding)[:_MOST_NAMES]
 
 
-def _latest(db: Database, query: Query) -> int:
+def _present(db: Database, query: Query) -> _Moment:
     where = Where("TRUE")
     where.match(query, "key")
-    found = db.query(f"SELECT at FROM requests WHERE {where} ORDER BY at DESC LIMIT 1", where.values)
-    return int(found[0][0]) if found else NEVER
+    latest = db.query(f"SELECT at FROM requests WHERE {where} ORDER BY at DESC LIMIT 1", where.values)
+    settled = max(latest[0][0] - _LONGEST_REQUEST, 0) if latest else 0
+    where.add("at > ?", settled)
+    ((written,),) = db.query(f"SELECT MAX({db.write_order}) FROM requests WHERE {where}", where.values)
+    return _Moment(settled, written or 0)
 
 
-def _by_time(query: Query, matching: Where, as_of: int) -> tuple[str, list[Any]]:
+def _by_time(query: Query, matching: Where, was_written: str, as_of: _Moment) -> tuple[str, list[Any]]:
     where, (since, until) = Where("TRUE"), span(query)
     if since or until != NEVER or any(name in query for name in entries.FILTERS):
         has_one = f"EXISTS (SELECT 1 {_ITS_ROWS} AND {matching})"
         where.add(f"last_at >= ? AND first_at < ? AND {has_one}", since, until, *matching.values)
     still = f"SELECT last_at AS rank, s.* FROM sessions s WHERE last_at <= ? AND {where}"
-    then = f"(SELECT MAX(at) {_ITS_ROWS} AND requests = 1 AND at <= ?)"
-    moved = f"SELECT {then} AS rank, s.* FROM sessions s WHERE last_at > ? AND {where}"
-    return f"{still} UNION ALL {moved}", [as_of, *where.values, as_of, as_of, *where.values]
+    then = f"(SELECT at {_ITS_ROWS} AND requests = 1 AND {was_written} ORDER BY at DESC LIMIT 1)"
+    recent = f"SELECT {then} AS rank, s.* FROM sessions s WHERE last_at > ? AND {where}"
+    return f"{still} UNION ALL {recent}", [as_of.settled, *where.values, *as_of, as_of.settled, *where.values]
 
 
-def _by_cost(matching: Where, worth: str, as_of: int) -> tuple[str, list[Any]]:
-    sums = f"SELECT session, key, SUM({worth}) AS rank FROM requests WHERE {matching} AND at <= ? GROUP BY session, key"
+def _by_cost(matching: Where, worth: str, was_written: str, as_of: _Moment) -> tuple[str, list[Any]]:
+    rows = f"FROM requests WHERE {matching} AND {was_written}"
+    sums = f"SELECT session, key, SUM({worth}) AS rank {rows} GROUP BY session, key"
     joined = f"SELECT rank, s.* FROM ({sums}) AS sums JOIN sessions s ON s.session = sums.session AND s.key = sums.key"
-    return joined, [*matching.values, as_of]
+    return joined, [*matching.values, *as_of]
 
 
 def _matched(db: Database, session: Json, matching: Where, worth: str) -> Json:

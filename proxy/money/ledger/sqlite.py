@@ -15,6 +15,8 @@ _LARGEST_VERIFIED = 128 * MB  # checking takes about a second for this much
 
 
 class Sqlite(Database):
+    write_order = "rowid"
+
     def __init__(self, path: Path, *, creates: bool) -> None:
         self.name, self._path = str(path), path
         try:

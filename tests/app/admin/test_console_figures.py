@@ -7,8 +7,10 @@ from contextlib import closing
 
 from playwright.async_api import expect
 
+from proxy.money.bills import Bill
 from proxy.money.ledger.writing import write_rows
 from proxy.money.units import DAY, moment
+from proxy.money.usage import Pass
 from tests.support.blocks import ask, function, human
 from tests.support.browser import browser_page
 from tests.support.console import TEAM, search, settled, turn, visit
@@ -70,6 +72,17 @@ async def test_turns_with_no_marker_are_not_called_healthy(team, page):
     await expect(page.locator("tbody .badge")).to_have_text("Nothing cached")
     await page.get_by_role("link", name="bare").click()
     await expect(page.locator(".happenings")).to_contain_text("Nothing is cached")
+
+
+async def test_only_the_avoidable_part_of_an_uncached_cost_is_called_a_loss(team, page):
+    def turns(session, cost):
+        one = Pass("first", session, 50_000, 2000, cost=cost)
+        return [stored(session=session, model=session, bill=Bill([one], cost)) for _ in range(5)]
+
+    store(team, [*turns("sonnet", 180_000_000), *turns("free", 0)])
+    await visit(page, team)
+    # Of $0.75 for input, one write and four reads would have cost $0.25.
+    await expect(card(page, "Lost to cache misses")).to_contain_text(re.compile(r"250K .* \$0\.90\..*about \$0\.50 "))
 
 
 async def test_a_cause_and_a_place_lead_to_the_dearest_session_at_its_turn(team, page):
@@ -145,11 +158,11 @@ async def test_a_link_opens_its_turn_in_a_long_session_or_says_that_it_is_not_fo
 async def test_paging_shows_each_session_once_and_back_keeps_the_place(team, page):
     store(team, [stored(ago(500 - n), session=f"s{n}") for n in range(120)])
     await visit(page, team, "Sessions")
-    for moved in ("s3", "s5"):
+    for moved, began, shown in [("s3", None, 100), ("s5", ago(400), 120)]:
         await expect(page.get_by_role("button", name="Show more")).to_be_visible()
-        store(team, [stored(session=moved)])
+        store(team, [stored(began, session=moved)])
         await page.get_by_role("button", name="Show more").click()
-        await expect(page.get_by_role("link", name=moved, exact=True)).to_be_visible()
+        await expect(page.locator("tbody a")).to_have_count(shown)
     assert sorted(await page.locator("tbody a").all_inner_texts()) == sorted(f"s{n}" for n in range(120))
     await page.get_by_role("link", name="s10", exact=True).click()
     await expect(page.locator(".turn h2")).to_be_visible()

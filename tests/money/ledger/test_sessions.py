@@ -48,10 +48,11 @@ def test_a_session_of_side_calls_or_of_subagents_is_decided_by_those(db):
 
 
 @pytest.mark.parametrize("sort", ["time", "cost"])
-def test_pages_hold_each_session_once_while_some_take_a_turn(db, sort):
-    write_rows(db, [call(n, f"s{n}", cost=n + 1) for n in range(9)])
+@pytest.mark.parametrize("minutes", [(20, 30, 40), (7, 7, 7)], ids=["new turns", "turns that were running"])
+def test_pages_hold_each_session_once_while_some_take_a_turn(db, sort, minutes):
+    write_rows(db, [call(2 * n, f"s{n}", cost=n + 1) for n in range(9)])
     seen, query = [], {"limit": "3", "sort": sort}
-    for minute in (20, 30, 40):
+    for minute in minutes:
         page = sessions(db, query)
         seen += [one["session"] for one in page["sessions"]]
         query["before"] = page["next"]

@@ -41,7 +41,7 @@ export function sessions({ shown, ...settings }) {
     if (box.isConnected) sessionStorage.setItem(LAST_SEARCH, location.hash);
     return found.rows.length ? results(found, query, settings) : nothing(settings, isFiltered);
   }
-  const box = h("div.card.flush", later(Promise.all([fromTheTop(query, count), quoted]), list));
+  const box = h("div.card.flush", later(Promise.all([load(query, count), quoted]), list));
   return [
     heading(
       "Sessions",
@@ -55,15 +55,14 @@ export function sessions({ shown, ...settings }) {
   ];
 }
 
-async function fromTheTop(query, count) {
+async function load(query, count, before) {
   const rows = [];
-  let before;
   do {
     const page = await report("sessions", { ...query, before, limit: Math.min(count - rows.length, LARGEST_PAGE) });
     rows.push(...page.sessions);
     before = page.next;
   } while (before && rows.length < count);
-  return { rows, hasMore: Boolean(before) };
+  return { rows, next: before };
 }
 
 function nothing({ q, name, since }, isFiltered) {
@@ -178,19 +177,16 @@ function results(firstPage, query, settings) {
     firstPage.rows[0].matched && [isAboutMisses ? "Lost to these" : "Cost of these", matching, ".number"],
     ["Health", health, ".whole"],
   ].filter(Boolean);
-  const identity = ({ session, key }) => JSON.stringify([session, key]);
-  function show({ rows, hasMore }) {
-    // A session that takes a turn moves up the list, past any cursor. Reading from the top again finds it.
+  function show({ rows, next }) {
     const onclick = attempt(alert, async () => {
-      const fresh = await fromTheTop(query, rows.length + PAGE);
-      const all = [...new Map([...rows, ...fresh.rows].map((row) => [identity(row), row])).values()];
+      const more = await load(query, PAGE, next);
       if (!box.isConnected) return;
-      show({ rows: all, hasMore: fresh.hasMore });
+      show({ rows: [...rows, ...more.rows], next: more.next });
       box.querySelectorAll("tbody a")[rows.length]?.focus();
-      rewrite("sessions", { ...settings, shown: all.length });
+      rewrite("sessions", { ...settings, shown: rows.length + more.rows.length });
       sessionStorage.setItem(LAST_SEARCH, location.hash);
     });
-    fill(box, table(columns, rows), hasMore && h("button.quiet.more", { onclick }, "Show more sessions"), alert);
+    fill(box, table(columns, rows), next && h("button.quiet.more", { onclick }, "Show more sessions"), alert);
   }
   show(firstPage);
   return box;
