@@ -91,8 +91,8 @@ class RoutingTable:
             weights = combo.weights or [1.0] * len(combo.targets)
             targets = tuple(self._target(text, weight) for text, weight in zip(combo.targets, weights, strict=True))
             self.combos[name] = Route(name, "translated", targets, combo.strategy == "balance")
-        # The glob that spells out most wins.
-        globs = sorted((name for name in self.combos if "*" in name), key=lambda name: -len(name.replace("*", "")))
+        # The longest glob wins, and of two as long, the one that spells out more.
+        globs = sorted((name for name in self.combos if "*" in name), key=lambda name: (-len(name), name.count("*")))
         self._globs = [(combo_pattern(name), self.combos[name]) for name in globs]
         self.scopes = {
             bytes.fromhex(key.digest): Scope(name, settings_of(config, name) or key)

@@ -10,6 +10,7 @@ from proxy.serve.relay import place
 from tests.support.blocks import SONNET, ask, dump, human, marked, say
 from tests.support.claude import ANSWER, answered
 from tests.support.events import message, stream
+from tests.support.mending import table_for
 from tests.support.proxies import eventually, raw_request
 from tests.support.turns import TOOLS, step
 from tests.support.upstream import refuses, sse, streams, whole
@@ -261,6 +262,12 @@ async def test_an_exact_name_wins_then_a_provider_then_the_longest_glob(proxy, u
         await post(proxy, model, x_api_key="ci")
     sent = [f"{seen.provider}/{seen.json['model']}" for seen in upstream.seen]
     assert sent == ["brief/exact", asked[1], "plain/claude-opus-4-9", "away/claude-opus-9", "home/claude-other"]
+
+
+def test_a_globs_length_includes_its_stars():
+    globs = 'combos."claude-*".targets = ["home/a"]\ncombos."*-sonnet*".targets = ["home/b"]'
+    table = table_for(f'providers.home.base_url = "http://127.0.0.1:1"\n{globs}')
+    assert table.resolve(SONNET).targets[0].model == "b"
 
 
 async def test_claude_code_finishes_a_turn_that_is_held_for_a_minute(serve, upstream, claude):
