@@ -17,6 +17,7 @@ from proxy.messages.repairs.rules import LONE_SURROGATE, RULE_NAMES, repair
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import decode_file, lone_surrogates
 from proxy.routing.choice import allowed_targets
+from proxy.routing.policy import markers
 from proxy.routing.policy.differences import differences, preview
 from proxy.routing.policy.plan import Ask, Plan, plan_attempt
 from proxy.routing.table import UNLIMITED, RoutingTable, Target
@@ -32,7 +33,10 @@ class Finding(msgspec.Struct):
 
 
 Judge = Callable[[bytes, tuple[str, ...], bool], tuple[int, str] | None]
-"""The simulator's verdict, given a body, its betas, and whether it is translated. No layer this low imports it."""
+"""The simulator's verdict on a body, given its betas and whether it is translated.
+
+The caller passes it in, because this layer may not import the simulator.
+"""
 
 
 @dataclass
@@ -79,6 +83,8 @@ def explain(data: bytes, table: RoutingTable, betas: tuple[str, ...] | None = No
             findings.append(Finding(path, rule, WHY.get(rule, ""), preview(old), preview(new), rule in RULE_NAMES))
 
     ask = Ask(body, outline, replaced, (advisor_shape.BETA,) if betas is None else betas, UNLIMITED, route.lane)
+    if table.config.cache.add_markers == "on" and markers.is_unmarked(outline):
+        ask.repeats = markers.Repeats()  # A saved request shows nothing of what came before it.
     if table.server.repair != "on":
         server = msgspec.structs.replace(table.server, repair="on")
         table = RoutingTable(msgspec.structs.replace(table.config, server=server))

@@ -45,6 +45,14 @@ def test_a_gateway_may_take_its_own_models_and_ids():
     assert report(ask(model="glm"))["refusal"] == "model: glm"
 
 
+def test_markers_are_shown_where_they_would_be_added_and_are_no_damage():
+    marking, loop = table_for('cache.add_markers = "on"'), (human("Go"), model(tool_use()), human(tool_result()))
+    found = report(ask(*loop, system="Rules."), marking)
+    assert found["healthy"] and {finding.rule for finding in found["findings"]} == {"markers-added"}
+    assert [finding.path.partition(".")[0] for finding in found["findings"]] == ["system", "messages"]
+    assert not report(ask(*loop))["findings"] and not report(ask(human("Go"), system="Rules."), marking)["findings"]
+
+
 def test_the_command_quotes_the_refusal_and_exits_with_1():
     done = subprocess.run([sys.executable, "-m", "proxy", "explain", "-"], input=dump(PREFILL), capture_output=True)
     assert done.returncode == 1 and b"must end with a user message" in done.stdout and b"Healthy" not in done.stdout
