@@ -19,7 +19,7 @@ from proxy.routing.providers.base import Provider
 from proxy.routing.providers.credentials import credential_for
 from proxy.routing.providers.identities import IDENTITIES, MissingCredentialError
 from proxy.routing.providers.model_ids import geography
-from proxy.routing.table import RoutingTable
+from proxy.routing.table import Route, RoutingTable
 
 
 @app.command()
@@ -41,14 +41,7 @@ def check(file: ConfigFile = None, upstream: Upstream = None, first_party: First
         _section("Bedrock geographies", geographies)
     if credentials:
         _section("Cloud credentials", credentials)
-    routes = {}
-    for name, route in table.combos.items():
-        if route.balanced:
-            routes[name] = "balance: " + ", ".join(
-                f"{target.name} (weight {target.weight:g})" for target in route.targets
-            )
-        else:
-            routes[name] = ", then ".join(target.name for target in route.targets)
+    routes = {name: _describe_combo(route, table) for name, route in table.combos.items()}
     routes["PROVIDER/MODEL"] = "that provider"
     routes["any other name"] = table.default.name if table.default else "refused: there is no default_provider"
     _section("Routes", routes)
@@ -100,6 +93,14 @@ def _describe(provider: Provider) -> str:
             credential += " unless it is Anthropic's"
     advisor = "forwarded" if provider.capabilities.advisor else "withheld"
     return f"{provider.url.shown}  {kind}, {credential}, Advisor {advisor}, tool search: {provider.tool_search}"
+
+
+def _describe_combo(route: Route, table: RoutingTable) -> str:
+    if "*" in route.name and table.without_prefix(route.name) != route.name:
+        return "never used, since PROVIDER/MODEL comes before a glob. Take the provider out of the combo's name"
+    if route.balanced:
+        return "balance: " + ", ".join(f"{target.name} (weight {target.weight:g})" for target in route.targets)
+    return ", then ".join(target.name for target in route.targets)
 
 
 def _geographies(config: Config) -> dict[str, str]:

@@ -107,7 +107,12 @@ def test_check_names_a_missing_credential(checked, environment, settings, variab
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("\n# nothing yet\n", "is empty"), ("[server]\nrequire_key = true", "every caller gets 401")]
+    ("text", "words"),
+    [
+        ("\n# nothing yet\n", "is empty"),
+        ("[server]\nrequire_key = true", "every caller gets 401"),
+        ('providers.p.base_url = "http://127.0.0.1:1"\ncombos."p/*".targets = ["p/*"]', "never used"),
+    ],
 )
 def test_check_points_out_a_config_that_may_not_be_meant(tmp_path, capsys, text, words):
     (tmp_path / "seamline.toml").write_text(text)
