@@ -343,12 +343,15 @@ async def test_a_key_that_loses_money_is_only_observed_until_it_gains(team, upst
     await team.pause(1200)
     assert (await proxy.admin("GET", "savings")).json["losingKeys"] == ["ana"]
     assert (await proxy.admin("GET", "savings?key=ben")).json["losingKeys"] == []
+    ledger = proxy.runtime.table.server.ledger
+    assert 'does not pay for the key "ana"' in seamline("savings", "--ledger", ledger)[1]
     await eventually(lambda: proxy.runtime.renewer.losing)
     await team.turn(1)
     await team.pause(400)
     await team.turn(2)
     assert len(renewals(upstream)) == 3
     await eventually(lambda: not proxy.runtime.renewer.losing)
+    assert 'keep_warm = "on" under [cache] would have saved' in seamline("savings", "--ledger", ledger)[1]
 
 
 async def test_an_observed_conversation_that_never_comes_back_is_charged_once(team, api, location):

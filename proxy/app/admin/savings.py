@@ -10,7 +10,7 @@ async def savings(call: Call) -> Json:
     call.refuse_repeats()
 
     def report(db: Database) -> Json:
-        rows, losing = savings_report.savings(db, call.query), savings_report.losing_keys(db)
-        return {"rows": rows, "losingKeys": sorted(key for key in losing if key == call.query.get("key", key))}
+        losing = savings_report.losing_keys(db, call.query.get("key"))
+        return {"rows": savings_report.savings(db, call.query), "losingKeys": sorted(losing)}
 
     return await call.read_ledger(report)

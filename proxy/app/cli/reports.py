@@ -66,6 +66,24 @@ def ask_ledger(config: Path | None, location: str | None, question: Callable[[Da
         raise ConfigError(f"ledger: {error}") from None
 
 
+def query_of(**given: str | None) -> dict[str, str]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def print_report(
+    rows: Sequence[Json], names: Sequence[str], figures: Sequence[str], *, as_json: bool, csv: bool, if_empty: str
+) -> None:
+    """The rows are grouped by `names`. A table of groups ends with the totals of its `figures`."""
+    if as_json:
+        print_json({"rows": rows})
+    elif csv:
+        print_csv((*names, *figures), rows)
+    elif rows:
+        print_table((*names, *figures), rows, figures if names else ())
+    else:
+        print(if_empty)
+
+
 def print_table(columns: Sequence[str], rows: Sequence[Json], totals: Sequence[str]) -> None:
     table = Table(box=None, pad_edge=False, show_footer=bool(totals))
     for name in columns:

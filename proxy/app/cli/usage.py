@@ -5,17 +5,7 @@ from typing import Annotated
 import typer
 
 from proxy.app.cli.app import ConfigFile, app
-from proxy.app.cli.reports import (
-    AsCsv,
-    AsJson,
-    LedgerFlag,
-    Only,
-    ask_ledger,
-    one_format,
-    print_csv,
-    print_json,
-    print_table,
-)
+from proxy.app.cli.reports import AsCsv, AsJson, LedgerFlag, Only, ask_ledger, one_format, print_report, query_of
 from proxy.money.ledger import reports
 
 
@@ -45,15 +35,7 @@ def usage(
     """Show who spent what."""
     one_format(as_json, csv)
     filters = dict(zip(reports.DIMENSIONS, (key, team, provider, model, session, agent, day, cause), strict=True))
-    given = filters | {"by": by, "since": since, "until": until, "estimates": "true" if estimates else None}
-    query = {name: value for name, value in given.items() if value is not None}
+    query = query_of(**filters, by=by, since=since, until=until, estimates="true" if estimates else None)
     names, figures = reports.grouping(query), reports.figures(query)
     rows = ask_ledger(config, ledger, lambda db: reports.usage(db, query))
-    if as_json:
-        print_json({"rows": rows})
-    elif csv:
-        print_csv((*names, *figures), rows)
-    elif not rows:
-        print("No requests match.")
-    else:
-        print_table((*names, *figures), rows, figures if names else ())
+    print_report(rows, names, figures, as_json=as_json, csv=csv, if_empty="No requests match.")

@@ -46,10 +46,11 @@ def savings(db: Database, query: Query) -> list[Json]:
     return rows
 
 
-def losing_keys(db: Database) -> frozenset[str]:
+def losing_keys(db: Database, only: str | None = None) -> frozenset[str]:
     """The keys on which keeping warm has not paid this week, so that their new turns are only observed."""
     now = micros(time.time())
     sql = (
         f"SELECT key FROM {_ACCOUNT} WHERE lever = '{KEEP_WARM}' AND day > ? GROUP BY key HAVING SUM(saved + could) < ?"
     )
-    return frozenset(key for (key,) in db.query(sql, (now, now // DAY - _DAYS_OF_LOSS, -_WORST_LOSS)))
+    found = db.query(sql, (now, now // DAY - _DAYS_OF_LOSS, -_WORST_LOSS))
+    return frozenset(key for (key,) in found if only in (None, key))
