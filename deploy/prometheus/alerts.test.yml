@@ -220,7 +220,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, key: bad}
             exp_annotations:
-              summary: "The key bad has under a tenth of its budget left."
+              summary: "Under a tenth of the budget of bad is left."
               runbook_url: docs/monitoring.md#seamlinebudgetnearlyspent
 
   - interval: 1m

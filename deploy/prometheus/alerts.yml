@@ -127,7 +127,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The key {{ $labels.key }} has under a tenth of its budget left."
+          summary: "Under a tenth of the budget of {{ $labels.key }} is left."
           runbook_url: docs/monitoring.md#seamlinebudgetnearlyspent
 
       - alert: SeamlineCausedMisses

@@ -88,7 +88,7 @@ class Budgets:
         self._heard_at = 0.0
 
     def configure(self, settings_of: Callable[[str], Key | None], teams: Mapping[str, Team]) -> None:
-        marked = {TEAM_MARK + name: _as_key(team) for name, team in teams.items()}
+        marked = teams_as_keys(teams)
         self._settings_of = lambda name: marked.get(name) or settings_of(name)
         self._current.clear()
         for account in self._accounts.values():
@@ -318,6 +318,11 @@ class Budgets:
                 del self._accounts[account.scope]
                 if self._current.get(account.scope.key) is account:
                     del self._current[account.scope.key]
+
+
+def teams_as_keys(teams: Mapping[str, Team]) -> dict[str, Key]:
+    """Each team's budget as a key's, under the name that its `BudgetScope` has."""
+    return {TEAM_MARK + name: _as_key(team) for name, team in teams.items()}
 
 
 def _as_key(team: Team) -> Key:

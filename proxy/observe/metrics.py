@@ -151,13 +151,17 @@ class Metrics:
         self._unshared: set[str] = set()
         self.budget_remaining = Gauge(
             "seamline_budget_remaining_usd",
-            "What is left of a key's budget.",
+            "What is left of a key's budget, or of a team's as team:NAME.",
             ["key"],
             registry=by_key,
             multiprocess_mode="livemostrecent",
         )
         self.budget = Gauge(
-            "seamline_budget_usd", "A key's budget.", ["key"], registry=by_key, multiprocess_mode="livemostrecent"
+            "seamline_budget_usd",
+            "A key's budget, or a team's as team:NAME.",
+            ["key"],
+            registry=by_key,
+            multiprocess_mode="livemostrecent",
         )
 
     def use(self, config: Config, priced: Iterable[str]) -> None:

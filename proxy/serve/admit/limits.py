@@ -13,10 +13,10 @@ from proxy.config.people import Override, issuer_of, settings_of
 from proxy.config.schema import Config, Key
 from proxy.messages.errors import Limited
 from proxy.money.bills import Bill
-from proxy.money.budgets import Account, Budgets, Reservation
+from proxy.money.budgets import Account, Budgets, Reservation, teams_as_keys
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.reservations import Holder, spent_by_keys
+from proxy.money.ledger.reservations import TEAM_MARK, Holder, spent_by_keys
 from proxy.money.units import dollars
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
@@ -44,6 +44,7 @@ class Limits:
         self.issuers = Issuers(log)
         self.dropped: dict[bytes, Scope] = {}  # keys that were revoked or rotated here, by digest, oldest first
         self._keys: Mapping[str, Key] = {}  # those with a secret
+        self._gauged: Mapping[str, Key] = {}  # the keys with a secret and the teams that have a budget
         self._rated: dict[str, Key] = {}
         self._active: dict[str, tuple[Key, float]] = {}  # people with rates, and when each last came, oldest first
         self._state_url: str | None = None
@@ -55,7 +56,9 @@ class Limits:
         self._note_dropped(keys)
         self._keys = keys
         self.issuers.configure(config)
-        for name in [name for name in self._shown if name not in keys or keys[name].budget_usd is None]:
+        owners = keys | teams_as_keys(config.teams)
+        self._gauged = {name: key for name, key in owners.items() if key.budget_usd is not None}
+        for name in self._shown.keys() - self._gauged:
             self._show(name, math.nan, math.nan)  # a series that workers share cannot be removed
             del self._shown[name]
         self._state_url = config.server.state
@@ -115,11 +118,11 @@ class Limits:
         """Keep the gauges of idle budgets true. Those in use are set at each round."""
         while True:
             self._is_reconfigured.clear()
-            if keys := {name: key for name, key in self._keys.items() if key.budget_usd is not None}:
+            if keys := self._gauged:
                 with contextlib.suppress(LedgerError):
                     spent = await self._ledger.read(partial(spent_by_keys, keys=keys, now=time.time()))
                     for number, (name, key) in enumerate(keys.items()):
-                        if self._keys.get(name) is key and key.budget_usd is not None:
+                        if self._gauged is keys and key.budget_usd is not None:
                             self._show(name, key.budget_usd, max(key.budget_usd - dollars(spent[name]), 0))
                         if number % 100 == 99:
                             await asyncio.sleep(0)
@@ -137,15 +140,16 @@ class Limits:
             self._log.event("info", "Rates are shared again")
 
     def _report(self, account: Account) -> None:
-        is_a_keys = account.scope.session is None and account.scope.key in self._keys
-        if is_a_keys and account.usd is not None and account.ends_at > time.time():
+        is_gauged = account.scope.session is None and account.scope.key in self._gauged
+        if is_gauged and account.usd is not None and account.ends_at > time.time():
             self._show(account.scope.key, account.usd, dollars(max(account.budget - account.spent, 0)))
 
     def _show(self, name: str, budget: float, remaining: float) -> None:
         if self._shown.get(name) != (budget, remaining):
             with contextlib.suppress(OSError):  # workers keep metrics in the temporary directory, which may be gone
-                self.metrics.budget.labels(name).set(budget)
-                self.metrics.budget_remaining.labels(name).set(remaining)
+                label = name.replace(TEAM_MARK, "team:")
+                self.metrics.budget.labels(label).set(budget)
+                self.metrics.budget_remaining.labels(label).set(remaining)
                 self._shown[name] = budget, remaining
 
 

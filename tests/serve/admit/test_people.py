@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import re
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from proxy.money.ledger import ledger
-from tests.support.blocks import SONNET, ask
-from tests.support.claude import answered
+from proxy.serve.admit import keys
+from tests.support.blocks import SONNET, ask, tool_use
+from tests.support.claude import ANSWER, answered
 from tests.support.issuer import ANA, BO
 from tests.support.proxies import eventually, program
 from tests.support.upstream import STALL, streams
@@ -182,6 +185,19 @@ async def test_a_teams_budget_counts_its_keys_and_people_and_follows_edits(compa
     assert await status(proxy, "ci") == 200
 
 
+async def test_a_teams_budget_has_gauges_as_a_keys_has(company, issuer, upstream):
+    proxy = await company(f"budget_usd = 9\n{TEAM}")
+
+    async def show(*expected):
+        page = (await proxy.scrape()).body.decode()
+        return re.findall(r'seamline_budget_\w+{key="(.*)"} (.*)', page) == [("team:payments", one) for one in expected]
+
+    await eventually(lambda: show("1.0", "1.0"))
+    upstream.will(billed())
+    assert await status(proxy, issuer.token()) == 200
+    await eventually(lambda: show("0.7", "1.0"))
+
+
 async def test_a_teams_budget_holds_in_a_rush_on_replicas_with_workers(company, issuer, upstream, location):
     replicas = [await company(TEAM, workers=2, SEAMLINE_LEDGER=location) for _ in range(2)]
     gate, tokens = asyncio.Event(), [issuer.token(f"{number}@example.com") for number in range(20)]
@@ -199,12 +215,19 @@ async def test_a_teams_budget_holds_in_a_rush_on_replicas_with_workers(company, 
     assert 4 <= len(upstream.seen) <= 3 + 4
 
 
-async def test_claude_code_runs_its_helper_again_when_a_token_expires(company, issuer, simulator, claude, tmp_path):
-    proxy = await company(UP=simulator.url)
-    (tmp_path / "token").write_text(issuer.token(exp=time.time() - 1))
+async def test_claude_code_runs_its_helper_again_when_its_token_expires_in_a_tool_loop(
+    company, issuer, upstream, claude, tmp_path, monkeypatch
+):
+    proxy, expires_at = await company(), time.time() + 600
+    (tmp_path / "token").write_text(issuer.token(exp=expires_at))
     (tmp_path / "next").write_text(issuer.token())
-    helper = f"cat {tmp_path}/token && cp {tmp_path}/next {tmp_path}/token"
-    settings = json.dumps({"apiKeyHelper": helper})
-    assert answered(await claude(proxy, "Hello", "--settings", settings, ANTHROPIC_API_KEY=""))
+    settings = json.dumps({"apiKeyHelper": f"cat {tmp_path}/token && cp {tmp_path}/next {tmp_path}/token"})
+    reading = tool_use(name="Read") | {"input": {"file_path": str(tmp_path / "work/notes.txt")}}
+    upstream.will([expired := asyncio.Event(), *streams(reading, stop="tool_use")], streams(ANSWER))
+    run = asyncio.ensure_future(claude(proxy, "Hello", "--settings", settings, ANTHROPIC_API_KEY=""))
+    await eventually(lambda: upstream.seen)
+    monkeypatch.setattr(keys, "time", SimpleNamespace(time=lambda: expires_at))
+    expired.set()
+    assert answered(await run) and b"swordfish" in upstream.seen[1].body
     rows = [(row["key"], row["status"]) for row in await proxy.logged(10)]
-    assert rows == [(f"okta:{ANA}", 200), (f"okta:{ANA}", 401)]
+    assert rows == [(f"okta:{ANA}", status) for status in (200, 401, 200)]
