@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+
 from proxy import __version__
 from proxy.config import schema
 from proxy.messages.outline.draft import Draft
@@ -77,7 +79,7 @@ class OpenAI(Provider):
     models_path = "/models"
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
-        super().__init__(name, settings, is_default=is_default)
+        super().__init__(name, _with_bearer_as_key(settings), is_default=is_default)
         self.tool_search = "expand"
         self.heals = tuple(replace(heal, learn=partial(self._useful_lesson, heal)) for heal in quirks.HEALS)
 
@@ -112,3 +114,11 @@ class OpenAI(Provider):
         draft = sent.copy()
         self.adapt(draft, lessons)
         return b"".join(translate_request(draft, self.name, self.settings, lessons, 0).body)
+
+
+def _with_bearer_as_key(settings: schema.Provider) -> schema.Provider:
+    """A bearer token among the `headers` is the operator's key, so a call on it is not one on the caller's own."""
+    headers = {name.lower(): value for name, value in (settings.headers or {}).items()}
+    scheme, _, token = headers.pop("authorization", "").partition(" ")
+    is_key = scheme == "Bearer" and token and settings.auth in (None, "bearer")
+    return msgspec.structs.replace(settings, api_key=token, headers=headers) if is_key else settings

@@ -10,10 +10,10 @@ from proxy.routing.providers.credentials import credential_for
 from proxy.simulator.messages import events
 from tests.support.blocks import ADVISOR_TOOL, OPUS, SONNET, ask, dump, human, kinds
 from tests.support.clouds import AWS_KEYS, BEDROCK, BOTH, KEY, VERTEX
-from tests.support.events import message, parse, stream
+from tests.support.events import chat_stream, message, parse, stream
 from tests.support.frames import aws_refuses, event_frame, framed
 from tests.support.mending import sent, table_for
-from tests.support.upstream import refuses
+from tests.support.upstream import refuses, sse
 
 CHAT = '[providers.chat]\nformat = "openai-chat"\nbase_url = "${UP}/v1"\n'
 GATEWAY = '[providers.gateway]\nbase_url = "${UP}"\n'
@@ -220,3 +220,13 @@ async def test_the_simulators_closed_accounts(serve, simulator, config, status, 
 async def test_the_simulator_can_throttle_in_bedrocks_first_frame(serve, simulator):
     got = await (await serve(simulator, config=BEDROCK + KEY)).post(ask(human("[sim: throttle]"), stream=True))
     assert (got.status, got.json["error"]["type"]) == (429, "rate_limit_error")
+
+
+@pytest.mark.parametrize(("keys", "sent_key"), [("", "Bearer company-secret"), (OWN_KEY, None)])
+async def test_a_chat_servers_key_is_the_companys_also_when_it_is_among_the_headers(serve, upstream, keys, sent_key):
+    config = """providers.chat = {base_url = "${UP}", format = "openai-chat", headers.Authorization = "%s"}\n"""
+    proxy = await serve(upstream, config=config % "Bearer company-secret" + keys)
+    upstream.will(sse(chat_stream({"content": "OK"})))
+    await proxy.post(ask(model="gpt-5", stream=True), seamline_key="own-key", x_api_key="sk-ant-made-up")
+    assert upstream.seen[0].headers.get("authorization") == sent_key
+    assert (await proxy.logged())[0].get("ownCredential", False) == (sent_key is None)
