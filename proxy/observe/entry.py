@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from proxy.money.bills import Bill
 from proxy.money.units import LONGEST_MODEL, clean, dollars
 from proxy.money.usage import Pass
 from proxy.observe.record import Attempt, Record, milliseconds
@@ -49,6 +50,7 @@ class Entry(Struct, omit_defaults=True, rename="camel", gc=False):
     renewal: bool = False
     repaired_blocks: dict[str, int] | None = None
     advised_by: list[str] | None = None
+    own_cost_usd: float | None = None  # given only if the cost was split between the caller and the company
 
 
 def _tokens(one: Pass) -> Tokens:
@@ -69,8 +71,16 @@ def _advisors(record: Record) -> list[str]:
     return list(dict.fromkeys(f"{one.provider}/{one.model}" for one in passes))
 
 
+def _own_part(bill: Bill) -> tuple[bool, float | None]:
+    """Whether the answer ran on the caller's own credential, and what ran on it if not all or nothing did."""
+    executors = [one for one in bill.passes if one.role == "executor"]
+    own = [one.cost for one in bill.passes if one.is_own]
+    return bool(executors) and executors[-1].is_own, dollars(sum(own)) if 0 < len(own) < len(bill.passes) else None
+
+
 def entry_of(record: Record, capture: str) -> Entry:
     bill = record.bill
+    is_own, own_cost = _own_part(bill) if len(bill.passes) > 1 else (bool(bill.passes) and bill.passes[0].is_own, None)
     model = clean(record.model, LONGEST_MODEL)
     for attempt in record.attempts:
         attempt.model = model if attempt.model == record.model else clean(attempt.model, LONGEST_MODEL)
@@ -105,11 +115,12 @@ def entry_of(record: Record, capture: str) -> Entry:
         record.user_agent,
         dollars(bill.cost),
         bill.is_estimated,
-        bool(bill.passes) and bill.passes[-1].is_own,
+        is_own,
         capture,
         dollars(bill.unpriced) if bill.unpriced else None,
         milliseconds(record.queued) if record.queued else None,
         record.is_renewal,
         repaired,
         advisors,
+        own_cost,
     )

@@ -38,7 +38,8 @@ _TOKENS = {
 }
 _TURN_COLUMNS = (
     "time", "id", "session", "agent", "key", "team", "model", "provider", "status", "outcome", *_TOKENS.values(),
-    "costUsd", "estimated", "lostUsd", "cause", "reasons", "upstreamRequestId", "error", "renewal", "ownCostUsd",
+    "costUsd", "estimated", "lostUsd", "unpricedUsd", "cause", "reasons", "upstreamRequestId", "error", "renewal",
+    "ownCostUsd",
 )  # fmt: skip
 
 
@@ -97,7 +98,8 @@ def _turn(entry: Json) -> Json:
         | {
             "estimated": entry.get("estimated", False),
             "renewal": entry.get("renewal", False),
-            "ownCostUsd": entry["costUsd"] if entry.get("ownCredential") else 0.0,
+            "ownCostUsd": entry.get("ownCostUsd", entry["costUsd"] if entry.get("ownCredential") else 0.0),
+            "unpricedUsd": entry.get("unpricedUsd", 0.0),
             "lostUsd": miss.get("lostUsd", 0.0),
             "cause": miss.get("cause"),
             "reasons": " ".join(entry["reasons"]),
@@ -128,9 +130,11 @@ def _findings(turns: Sequence[Json], summaries: Sequence[Json]) -> list[str]:
     lines = []
     if own := sum(one["ownCostUsd"] for one in summaries):
         lines.append(f"{cell('costUsd', own)} of the cost ran on the caller's own credential.")
+    if unpriced := sum(turn["unpricedUsd"] for turn in turns):
+        lines.append(f"About {cell('unpricedUsd', unpriced)} more ran on models with no price. Add them to [prices].")
     failed = {one["lastId"] for one in summaries if one["lastOutcome"] not in ("ok", "cancelled")}
     lines += [f"It ended on an error, in {turn['title']}." for turn in turns if turn["id"] in failed]
-    large = [turn for turn in turns if turn["inputTokens"] >= _SMALLEST_CACHED]
+    large = [turn for turn in turns if turn["inputTokens"] >= _SMALLEST_CACHED and turn["costUsd"]]
     if len(large) > 1 and not any(turn["cacheReadTokens"] or turn["cacheWriteTokens"] for turn in turns):
         tokens, cost = (cell(name, sum(turn[name] for turn in large)) for name in ("inputTokens", "costUsd"))
         lines.append(f"Nothing is cached: {tokens} input tokens were paid at full price, in turns that cost {cost}.")
@@ -168,7 +172,7 @@ def _notes(turn: Json) -> list[str]:
         notes.append(f"Advised by {', '.join(advised_by)}")
     if queued := turn.get("queuedMs"):
         notes.append(f"Waited {queued / 1000:.1f} s for the provider's rate limit.")
-    if turn["estimated"]:
+    if turn["estimated"] and turn["costUsd"]:
         notes.append("The cost is an estimate.")
     if capture := turn.get("capture"):
         notes.append(f"Captured: {capture}")

@@ -38,6 +38,11 @@ function advisers({ advisedBy, usage = [] }) {
   return [...new Set(advisedBy ?? billed)].join(", ");
 }
 
+function ownPart({ ownCredential, ownCostUsd }) {
+  if (ownCostUsd != null) return `The caller's own for ${usd(ownCostUsd)}, and the company's for the rest`;
+  return ownCredential && "The caller's own, so it counts against no budget";
+}
+
 export function turnDetails(turn, count) {
   const tone = turn.outcome === "ok" ? "good" : turn.outcome === "cancelled" ? "plain" : "error";
   const firstByte = turn.firstByteMs == null ? "" : `, first byte after ${duration(turn.firstByteMs)}`;
@@ -54,7 +59,7 @@ export function turnDetails(turn, count) {
     ["Took", `${duration(turn.totalMs)}${firstByte}`],
     ["Queued", turn.queuedMs && `${duration(turn.queuedMs)}, for the provider's rate limit`],
     ["Client", [turn.userAgent, turn.clientAddress].filter(Boolean).join(" at ")],
-    ["Credential", turn.ownCredential && "The caller's own, so it counts against no budget"],
+    ["Credential", ownPart(turn)],
     ["Capture", turn.capture && h("code", turn.capture)],
     ["Upstream", turn.attempts?.length > 0 && h("ol.attempts", turn.attempts.map(attemptLine))],
   ];
