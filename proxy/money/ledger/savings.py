@@ -83,7 +83,7 @@ def book(db: Database, rows: Sequence[Row]) -> None:
             row.waits = row.waits or row.can_wait
             waiting.add(name)
         if row.note is not None and not row.waits:
-            step = _book_renewal if row.is_renewal else _book_turn
+            step = _book_renewal if row.is_renewal else _book_side_call if row.is_side_call else _book_turn
             if conversation := step(account, row, row.note, known.get(name)):
                 known[name], changed[name] = conversation, row
     db.insert("conversations", [_stored(name, row, known[name]) for name, row in changed.items()], _REPLACE)
@@ -121,6 +121,13 @@ def _book_renewal(account: _Account, row: Row, note: Note, last: _Conversation |
         return None
     last.entry.renewed_at = row.at
     return last
+
+
+def _book_side_call(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:
+    """It has a note only if markers were added to it, and it leaves its session's conversation as it was."""
+    if (use := row.bill.cache) is not None and not use.price.is_unknown:
+        _credit_markers(account, row, use, 0)
+    return None
 
 
 def _book_turn(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:

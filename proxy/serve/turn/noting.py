@@ -29,3 +29,8 @@ def note_plan(exchange: Exchange, plan: Plan, target: Target, *, is_own: bool, m
         if "5m" in ttls or not note.has_hourly_part:
             note.keep_warm = "observe" if exchange.scope.name in renewer.losing else keep_warm
     return note
+
+
+def note_markers(plan: Plan) -> Note | None:
+    """A request that no turn follows, such as a side call, still pays for and gains from added markers."""
+    return Note(USUAL_LIFETIME, markers="on") if plan.is_marked else None

@@ -25,7 +25,7 @@ from proxy.serve.relay.client import ClientStream, State
 from proxy.serve.relay.leg import Leg
 from proxy.serve.relay.results import COMPLETED, Broken, Refused, Result
 from proxy.serve.relay.send import send
-from proxy.serve.turn.noting import note_plan
+from proxy.serve.turn.noting import note_markers, note_plan
 from proxy.serve.turn.reading import remember
 from proxy.serve.turn.retention import Need, Retention
 
@@ -216,6 +216,8 @@ class Visit:
                     self._fingerprint = fingerprint(sending(ask, plan, self.target), ask.scope.name, exchange.caller)
                     if (self._fingerprint or exchange.caller.session) and not exchange.record.is_side_call:
                         self._note(plan)
+                    elif ask.repeats is not None:
+                        exchange.record.note = note_markers(plan)
                 except Exception as error:  # neither a diagnosis nor a saving is worth a request
                     plan.faults["other"] = error
         return plan
