@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.blocks import ask, dump, function, human, marked, model, say, thought, tool_result, tool_use
+from tests.support.blocks import SONNET, ask, dump, function, human, marked, model, say, thought, tool_result, tool_use
 from tests.support.events import message
 from tests.support.upstream import refuses, whole
 
@@ -101,6 +101,24 @@ async def test_observing_changes_nothing_and_claims_what_marking_saves(marking, 
     bills = {row["key"]: row["costUsd"] for row in (await marking.admin("GET", "usage?by=key")).json["rows"]}
     gain = pytest.approx(bills["chen"] - bills["ben"], abs=1e-6)
     assert (rows["ben"]["savedUsd"], rows["chen"]["couldSaveUsd"]) == (gain, gain) and bills["chen"] > bills["ben"]
+
+
+@pytest.mark.parametrize(
+    "headers", [{}, {"x_claude_code_session_id": "s"}, {"x_claude_code_request_class": "compaction"}]
+)
+async def test_what_is_marked_is_in_the_account_even_if_it_is_no_turn(serve, upstream, headers):
+    proxy = await serve(upstream, config=CONFIG)
+    for number, usage in enumerate(("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")):
+        upstream.will(whole(message("Ok", **{usage: 10_000})))
+        await proxy.post(ask(human(f"Question {number}"), system=PROMPT, model=SONNET) | {"tools": []}, **headers)
+    (row,) = (await proxy.admin("GET", "savings")).json["rows"]
+    assert row["savedUsd"] == pytest.approx(10_000 * 3e-6 * (0.9 - 0.25))
+
+
+async def test_a_request_may_extend_another_with_no_reply_between(marking, simulator):
+    for count in 1, 2:
+        await marking.post(ask(*[human(PROMPT), human("And this.")][:count]))
+    assert places(simulator.received[-1].body) == ["tools.0", "messages.1.0"]
 
 
 async def test_a_gateway_that_caches_unasked_leaves_nothing_to_claim(serve, upstream):

@@ -2,7 +2,6 @@
 
 import math
 import time
-from itertools import islice
 
 from msgspec import Struct
 from xxhash import xxh3_128
@@ -19,7 +18,7 @@ from proxy.routing.table import Target
 
 _MARKER = b'{"type":"ephemeral"}'
 _REMEMBERED_SECONDS = 3600
-_MOST_REPLIES = 4  # a request is taken to extend one that ended before one of its last so many replies
+_MOST_NEW_MESSAGES = 8  # A request counts as extending another only if it adds no more messages than this.
 
 
 class Repeats(Struct, gc=False):
@@ -54,10 +53,9 @@ def note_sighting(sightings: Table, owner: int, outline: Outline) -> Repeats:
 
     repeats, position = Repeats(age()), messages[0].start
     sightings.put(name(), b"%f" % now, _REMEMBERED_SECONDS)
-    replies = (message for message in reversed(messages) if message.role == "assistant" and message.origin)
-    for reply in reversed(list(islice(replies, _MOST_REPLIES))):
-        state.update(body[position : reply.lead])
-        repeats.history, position = min(repeats.history, age()), reply.lead
+    for message in messages[max(len(messages) - _MOST_NEW_MESSAGES, 1) :]:
+        state.update(body[position : message.lead])
+        repeats.history, position = min(repeats.history, age()), message.lead
     state.update(body[position : messages[-1].end])
     sightings.put(name(), b"%f" % now, _REMEMBERED_SECONDS)
     return repeats
