@@ -82,8 +82,9 @@ class Renewer:
             self._is_wanted.set()
         else:
             self._is_wanted.clear()
-        for held in [held for held in self.held.values() if self._rights_of(held) is None]:
-            self._drop(held)
+        for held in list(self.held.values()):
+            if self._rights_of(held) is None or self.room.used > config.cache.warm_mb * MB:
+                self._drop(held)
 
     def begin(self, context: Context, target: Target, request: Outbound | None, size: int) -> None:
         """A turn is about to go upstream, which ends its conversation's pause. `request` would renew it."""

@@ -167,6 +167,16 @@ async def test_what_is_never_renewed(team, upstream):
     assert [row["session"] for row in await proxy.logged(100) if row.get("renewal")] == ["ordinary"]
 
 
+async def test_a_side_call_with_added_markers_ends_nothing(team, upstream):
+    await team.start(upstream, cache='add_markers = "on"')
+    upstream.will(COLD, COLD, WARM)
+    await team.turn(1)
+    history = [human("Go"), model(tool_use()), human(tool_result())]
+    assert (await team.turn(0, system="Judge.", messages=history, tools=[])).reasons == ["markers-added"]
+    await team.pause(300)
+    assert len(renewals(upstream)) == 1 and b"Judge." not in renewals(upstream)[0]
+
+
 async def test_a_long_tail_after_the_last_marker_makes_renewals_too_dear(team, upstream):
     await team.start(upstream)
     upstream.will(whole(message("Ok", cache_creation_input_tokens=N, input_tokens=N)))
@@ -332,6 +342,16 @@ async def test_idle_conversations_stay_within_warm_mb_and_leave_room_for_another
     bodies = sum(len(piece) for held in renewer.held.values() for piece in held.request.body)
     assert MB < bodies < renewer.room.used <= 4 * MB
     assert {held.turn.key for held in renewer.held.values()} == {"ana", "ben"}
+
+
+async def test_a_smaller_warm_mb_applies_to_what_is_held_already(team, upstream):
+    proxy = await team.start(upstream)
+    upstream.will(*[COLD] * 12)
+    for number in range(12):
+        await team.turn(1, f"s{number}")
+    proxy.config.write_text(f"{proxy.config.read_text()}warm_mb = 1")
+    await eventually(lambda: proxy.runtime.table.config.cache.warm_mb == 1)
+    assert MB / 2 < proxy.runtime.renewer.room.used <= MB
 
 
 async def test_a_key_that_loses_money_is_only_observed_until_it_gains(team, upstream):
