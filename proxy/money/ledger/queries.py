@@ -43,6 +43,14 @@ def allow(query: Query, *names: str) -> None:
             raise ApiError(400, f'Unknown parameter "{clean(name, 40)}". Use {", ".join(names)}.')
 
 
+def grouped_by(query: Query, *allowed: str) -> list[str]:
+    by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
+    for name in by:
+        if name not in allowed:
+            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(allowed)}.')
+    return by
+
+
 def flag(query: Query, name: str) -> bool:
     if query.get(name, "false") not in ("true", "false"):
         raise ApiError(400, f"{name}: must be true or false.")

@@ -11,7 +11,7 @@ from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger import entries
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, flag, page_size, span, start_of_day
+from proxy.money.ledger.queries import NEVER, SPAN, Query, Where, allow, flag, grouped_by, page_size, span, start_of_day
 from proxy.money.ledger.schema import AMOUNTS
 from proxy.money.ledger.writing import EVENTS
 from proxy.money.units import DAY, clean, dollars, moment, time_of
@@ -30,11 +30,7 @@ _Part = tuple[str, list[Any]]  # a query that sums, and its values
 
 
 def grouping(query: Query) -> list[str]:
-    by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
-    for name in by:
-        if name not in (*DIMENSIONS, "where"):
-            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}, where.')
-    return by
+    return grouped_by(query, *DIMENSIONS, "where")
 
 
 def figures(query: Query) -> tuple[str, ...]:

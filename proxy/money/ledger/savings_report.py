@@ -2,11 +2,11 @@
 
 import time
 
-from proxy.messages.errors import ApiError
 from proxy.messages.stream.message import Json
 from proxy.money.ledger.database import Database
-from proxy.money.ledger.queries import SPAN, Query, Where, allow, span
-from proxy.money.units import DAY, clean, dollars, micros, moment, nanos
+from proxy.money.ledger.queries import SPAN, Query, Where, allow, grouped_by, span
+from proxy.money.ledger.reports import shown_names
+from proxy.money.units import DAY, dollars, micros, nanos
 
 KEEP_WARM, MARKERS = "keep-warm", "markers"
 DIMENSIONS = ("lever", "key", "team", "day")
@@ -20,11 +20,7 @@ _ACCOUNT = f"""(SELECT day, lever, key, team, saved, could FROM savings UNION AL
 
 
 def grouping(query: Query) -> list[str]:
-    by = list(dict.fromkeys(filter(None, map(str.strip, query.get("by", "").split(",")))))
-    for name in by:
-        if name not in DIMENSIONS:
-            raise ApiError(400, f'by: "{clean(name, 40)}" is not one of {", ".join(DIMENSIONS)}.')
-    return by
+    return grouped_by(query, *DIMENSIONS)
 
 
 def savings(db: Database, query: Query) -> list[Json]:
@@ -37,13 +33,7 @@ def savings(db: Database, query: Query) -> list[Json]:
     order = ", ".join((*(["day"] if "day" in by else []), "SUM(saved + could) DESC", *by))
     grouped = f"GROUP BY {', '.join(by)} ORDER BY {order}" if by else ""
     found = db.query(f"SELECT {columns} FROM {_ACCOUNT} WHERE {where} {grouped}", (micros(time.time()), *where.values))
-    rows = []
-    for *names, saved, could in found:
-        row: Json = {name: value or None for name, value in zip(by, names, strict=True)}
-        if "day" in by:
-            row["day"] = moment(names[by.index("day")] * DAY).date().isoformat()
-        rows.append(row | dict(zip(TOTALS, (dollars(saved), dollars(could)), strict=True)))
-    return rows
+    return [shown_names(by, row) | dict(zip(TOTALS, map(dollars, row[len(by) :]), strict=True)) for row in found]
 
 
 def losing_keys(db: Database, only: str | None = None) -> frozenset[str]:
