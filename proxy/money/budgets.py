@@ -218,7 +218,7 @@ class Budgets:
             waiter.answer.cancel()
 
     async def _reserve_alone(self, reservation: Reservation, amount: int) -> None:
-        """The ledger takes no writes. It may still be read, and a budget that is new here needs that once."""
+        """Reserve while the ledger takes no writes. It may still be readable, so a new account reads it once."""
         if unheard := {account.scope: self._claim(account) for account in reservation.accounts if not account.heard}:
             with contextlib.suppress(LedgerError, TimeoutError):
                 async with asyncio.timeout(_FIRST_LOOK_SECONDS if self._is_down else _PATIENCE_SECONDS / 2):
@@ -271,7 +271,7 @@ class Budgets:
         return Claim(account.budget, account.reserved, account.spare, sharers)
 
     def _adopt(self, account: Account, claim: Claim, spare_before: int) -> None:
-        """Requests went on drawing from the spare during the round, so only its growth is taken over."""
+        """Take in a round's result. Requests drew on the spare meanwhile, so only the change in it is applied."""
         account.spent = max(account.spent, claim.spent)
         account.heard, account.is_new, share = claim, False, claim.share
         if claim.budget == account.budget:
@@ -305,12 +305,12 @@ class Budgets:
     def _account(self, scope: BudgetScope, settings: Key, ends_at: float) -> Account:
         if (account := self._accounts.get(scope)) is None:
             account = self._accounts[scope] = Account(scope, settings, ends_at)
-            account.follow(self._settings_of(scope.key) or settings)  # a reload may have passed the request
+            account.follow(self._settings_of(scope.key) or settings)  # A reload may have changed them since.
         account.ends_at = ends_at
         return account
 
     def _drop_idle(self) -> None:
-        """While the ledger is down, an account is all that knows what was spent since."""
+        """Forget idle accounts, unless the ledger is down: then they alone know what was spent since."""
         stale = time.monotonic() - _IDLE_SECONDS
         idle = sorted((a for a in self._accounts.values() if not a.requests), key=attrgetter("used_at"), reverse=True)
         for number, account in enumerate(() if self._is_down else idle):

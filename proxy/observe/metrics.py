@@ -32,7 +32,7 @@ OTHER = "other"
 _MOST_MODELS = 100
 # Some upstreams echo any name. Those that neither the config nor the price table knows get only part of the room.
 _MOST_UNLISTED, _MOST_UNLISTED_EACH = 60, 20
-_FOLDER = "metrics"  # the library takes every .db file there for one of its own
+_FOLDER = "metrics"  # The files need their own folder, since the library reads every .db file in it.
 _FILE_BYTES = 256 * 1024  # more than a worker's files need at the start
 _CONFIGURED = ("<provider>",)  # stands for the names in the config
 # Series that name a key are kept in files of their own, which a plain scrape need not read. The library has one file

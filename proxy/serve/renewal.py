@@ -35,7 +35,7 @@ from proxy.serve.relay.send import conclude, send
 if TYPE_CHECKING:
     from proxy.serve.runtime import Runtime
 
-_LOOK_SECONDS = 0.1  # renewals that fall due within this share one question to the ledger
+_LOOK_SECONDS = 0.1  # Renewals that fall due within this time share one question to the ledger.
 _ACCOUNT_SECONDS = 2.0
 _LEDGER_WAIT_SECONDS = 5.0
 _LONGEST_RENEWAL_SECONDS = 120.0
@@ -70,12 +70,12 @@ class Renewer:
         self.held: dict[str, _Held] = {}
         self.room = Capacity()
         self.losing: frozenset[str] = frozenset()  # the keys whose new turns are only observed
-        self.is_on = False  # for any key
+        self.is_on = False  # This is true if any key or issuer has `keep_warm` on.
         self._is_wanted = asyncio.Event()
         self._sending: set[asyncio.Task[None]] = set()
 
     def configure(self, config: Config) -> None:
-        self.room.limit = config.cache.warm_mb * MB * 4 // 5  # the capacity keeps a quarter more for newcomers
+        self.room.limit = config.cache.warm_mb * MB * 4 // 5  # A capacity allows a quarter more than its limit.
         callers = (*config.keys.values(), *config.issuers.values())
         self.is_on = "on" in (config.cache.keep_warm, *(caller.keep_warm for caller in callers))
         if self.is_on:
@@ -225,7 +225,7 @@ class Renewer:
             held.room.resize(0)
 
     def _rights_of(self, held: _Held) -> tuple[Scope, Target] | None:
-        """Its key and its target under the config in force, if it may still be renewed."""
+        """Return the turn's key and target under the config in force, or `None` if it may no longer be renewed."""
         table = self._runtime.table
         scope = table.scope_named(held.turn.key, held.turn.team)
         provider = table.providers.get(held.target.provider.name)
@@ -260,7 +260,8 @@ async def _send(context: Context, target: Target, held: _Held) -> None:
     finally:
         context.hold_answer(0)
     conclude(context, listener, result)
-    if context.record.upstream_error:  # with the body, the row can leave out whatever the error quotes of it
+    # The recorder needs the body in order to remove from the error whatever that quotes of the prompt.
+    if context.record.upstream_error:
         context.record.refused_body = b"".join(held.request.body)
 
 

@@ -13,14 +13,14 @@ _SPARE_SHARE, _SPARE_SECONDS = 0.05, 1.5
 class Note(Struct, gc=False):
     """What the request's path notes of a turn, for the account. The sums are done as the ledger writes its batch."""
 
-    lifetime: float  # of its cache entry, in seconds
-    keep_warm: str = "off"  # `on` or `observe`, if nothing in the request rules a renewal out
-    markers: str = "off"  # `on` if they were added, and `observe` if they would have been, to a tool loop
-    may_end_renewals: bool = False  # another process may be renewing its conversation, and must hear of it
-    has_hourly_part: bool = False  # the start of its prompt is cached for an hour
-    delay: float = 0.0  # seconds from the client's request to the upstream's
-    seconds: float = 0.0  # from the upstream's request to the end of the turn
-    renews: int = 0  # in a renewal's note, when its turn began
+    lifetime: float  # Its cache entry lasts this many seconds.
+    keep_warm: str = "off"  # This is the key's setting, unless something in the request rules a renewal out.
+    markers: str = "off"  # This is `on` if markers were added, and `observe` for a tool loop that would have had them.
+    may_end_renewals: bool = False  # Another process may be renewing its conversation, and must hear of this turn.
+    has_hourly_part: bool = False  # The start of its prompt is cached for an hour.
+    delay: float = 0.0  # This many seconds passed before the request went upstream.
+    seconds: float = 0.0  # The turn took this long from then on.
+    renews: int = 0  # In a renewal's note, this is when the turn that it renews began.
 
 
 def interval(lifetime: float) -> float:

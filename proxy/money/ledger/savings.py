@@ -21,8 +21,8 @@ from proxy.money.ledger.rows import Row
 from proxy.money.ledger.savings_report import KEEP_WARM, MARKERS
 from proxy.money.units import DAY, micros
 
-_FEWEST_MARKED_TOKENS = 4096  # every model caches so many
-_LONGEST_TURN = micros(3600)  # a turn that began in time may reach the ledger so much later
+_FEWEST_MARKED_TOKENS = 4096  # Every model caches a prompt of this size.
+_LONGEST_TURN = micros(3600)  # A turn may reach the ledger this long after it began.
 _ADD = """ON CONFLICT (day, lever, key, team)
     DO UPDATE SET saved = savings.saved + excluded.saved, could = savings.could + excluded.could"""
 _REPLACE = "ON CONFLICT (name) DO UPDATE SET " + ", ".join(
@@ -33,18 +33,18 @@ _REPLACE = "ON CONFLICT (name) DO UPDATE SET " + ", ".join(
 class _Entry(Struct, array_like=True, gc=False):
     """What a conversation's last answered turn left in the cache. It is stored, so new fields go at the end."""
 
-    at: int = 0  # the turn's row
-    start: int = 0  # when it went upstream
+    at: int = 0  # This is the time in the turn's row.
+    start: int = 0  # This is when the turn went upstream.
     lifetime: int = 0
     interval: int = 0
     target: str = ""
-    tokens: int = 0  # in the five-minute cache
-    hourly: int = 0  # before those
+    tokens: int = 0  # These are in the five-minute cache.
+    hourly: int = 0  # These tokens come before them, and are cached for an hour.
     renewed_at: int = 0
-    would_renew: int = 0  # how many times, if it is only observed
+    would_renew: int = 0  # An entry that is only observed would be renewed this many times.
     renewal_cost: int = 0
-    unmarked_tokens: int = 0  # of a prompt that markers would have cached
-    unmarked_size: int = 0  # of its packed messages
+    unmarked_tokens: int = 0  # Markers would have cached a prompt of this size.
+    unmarked_size: int = 0  # This is the length of that prompt's packed messages.
     unmarked_digest: bytes = b""
 
 
@@ -167,7 +167,7 @@ def _timing(lifetime: float) -> tuple[int, int]:
 
 
 def _credit_warmth(account: _Account, row: Row, use: CacheUse, before: _Entry, entry: _Entry) -> int:
-    """For a turn that came after its entry would have run out. Returns the tokens that it read thanks to a renewal."""
+    """Credit a turn that came after its entry would have run out. Returns the tokens that a renewal kept for it."""
     price, miss = use.price, row.miss
     if before.target != entry.target:
         return 0
@@ -194,7 +194,7 @@ def _estimate_markers(
     account: _Account, row: Row, use: CacheUse, turn: Fingerprint, before: _Entry, entry: _Entry
 ) -> None:
     first, price = use.first, use.price
-    if first.input < _FEWEST_MARKED_TOKENS or first.cache_read or first.cache_write:  # a gateway may add its own
+    if first.input < _FEWEST_MARKED_TOKENS or first.cache_read or first.cache_write:  # A gateway may add markers.
         return
     head, messages = _encode((entry.target, turn.sent.head)), turn.sent.messages
     entry.unmarked_tokens, entry.unmarked_size = first.input, len(messages)

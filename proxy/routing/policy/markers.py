@@ -62,7 +62,7 @@ def note_sighting(sightings: Table, owner: int, outline: Outline) -> Repeats:
 
 
 def add_markers(draft: Draft, repeats: Repeats, lifetime: float) -> bool:
-    """A write costs a quarter more, so what is sent only once gets no marker. False if none was added."""
+    """Mark what is likely to be sent again, since a write costs a quarter more. False if nothing was marked."""
     is_loop = bool(draft.traits & m.RESULT)
     has_head = (is_loop or repeats.head <= lifetime) and (_mark_system(draft) or _mark_tools(draft))
     return ((is_loop or repeats.history <= lifetime) and _mark_history(draft)) or has_head
@@ -92,7 +92,7 @@ def _with_marker(array: bytes, number: int) -> bytes:
 
 
 def _mark_history(draft: Draft) -> bool:
-    """A reply that is being continued must go back as it came, so the marker goes before it."""
+    """Mark the last block that takes a marker. A reply that is being continued must stay as it came."""
     for index in reversed(range(len(draft.messages) - (draft.messages[-1].role == "assistant"))):
         message = draft.messages[index]
         if not message.is_transient and (number := last_carrier(message.blocks)) is not None:

@@ -36,7 +36,7 @@ def _has_renewable_settings(outline: Outline) -> bool:
 def renewal_of(order: Order, provider: Provider) -> Outbound:
     """The same request, for no output and not streamed. Its body is mostly views of the turn's."""
     draft = order.draft.copy()
-    draft.envelope = replace(draft.envelope, stream=False, max_tokens=0)  # a cloud's path depends on it
+    draft.envelope = replace(draft.envelope, stream=False, max_tokens=0)  # A cloud's path depends on `stream`.
     draft.set_member("max_tokens", b"0")
     draft.set_member("stream", None)
     return provider.encode(replace(order, draft=draft, original=None))

@@ -28,7 +28,7 @@ def read_limits(headers: Mapping[bytes, bytes]) -> dict[str, tuple[float, float]
 
 class _Bucket(Struct):
     per_minute: float
-    full: float = 0.0  # the most that has remained; a bucket may be only seconds deep, so this is not the limit
+    full: float = 0.0  # This is the most that has remained. It is not the limit, as a bucket may be only seconds deep.
     level: float = 0.0
     at: float = 0.0
 
@@ -43,7 +43,7 @@ class Buckets:
         self.sent = 0
         self._heard_of = self.answers = 0
         self._buckets: dict[str, _Bucket] = {}
-        self._costs = dict.fromkeys(_LIMITS, 0.0) | {"requests": 1.0}  # of the mean request
+        self._costs = dict.fromkeys(_LIMITS, 0.0) | {"requests": 1.0}  # The mean request takes this much.
 
     @property
     def roomy_at(self) -> float:

@@ -28,7 +28,7 @@ class Waiter(Struct, eq=False):
     refusals: int = 0
     first_refused_at: float = 0.0
     sent_at: float = 0.0
-    number: int = 0  # how many the line had sent, with this one
+    number: int = 0  # The line had sent this many requests once this one had gone.
 
 
 class Line:
@@ -111,5 +111,5 @@ class Line:
             waiter = self._resting.pop(0)
             turns = self._low if waiter.is_low else self._normal
             insort(turns.setdefault(waiter.caller, []), waiter, key=attrgetter("deadline"))
-            if waiter.refusals:  # its turn came to nothing, so it has it again
+            if waiter.refusals:  # A refused request used its caller's turn in vain, so that caller goes first.
                 turns.move_to_end(waiter.caller, last=False)

@@ -34,11 +34,11 @@ class Place:
         is_low: bool,
         home: Home,
     ) -> None:
-        """`queued` are the targets at which it can wait. If it is warm at one, that comes first in `targets`."""
+        """`queued` are the targets that have a queue. A target where the conversation is warm is first in `targets`."""
         self._record, self._began, self.home = record, time.monotonic(), home
         warm_seconds = home.seconds_at(targets[0])
         self._cold_at = self._began + warm_seconds
-        self.left = list(targets)  # those that have not failed
+        self.left = list(targets)  # These targets have not failed yet.
         self._loyal_to = targets[0] if warm_seconds else None
         self._granted: Target | None = None
         self._joined: Sequence[Target] = ()
