@@ -1,6 +1,7 @@
 """An upstream's error as the ledger keeps it: its own words, without what it quotes from the request."""
 
 import re
+from itertools import product
 
 from proxy.messages.stream.message import as_object
 from proxy.messages.wire.text import read_object
@@ -8,8 +9,9 @@ from proxy.money.units import clean
 
 _LONGEST_MESSAGE = 300
 _LONGEST_READ = 2000
-_LONGEST_SEARCHED = 1024 * 1024  # only this much of a request's end is searched, to keep the loop free
-# An echo is a run of words, a run of characters in a script without spaces, or a part of one long word.
+# Only this much of a request's start and of its end is searched, to keep the loop free.
+_SEARCHED_START, _LONGEST_SEARCHED = 256 * 1024, 1024 * 1024
+# An echo is a run of words, a whole short text, a run of characters in a script without spaces, or one odd word.
 _ECHO_WORDS, _SHORTEST_RUN = 3, 14
 _ECHO_CHARACTERS = 4
 _ECHO_PART, _SHORTEST_ODD_WORD, _LONGEST_PLAIN_WORD = 16, 12, 20
@@ -35,6 +37,7 @@ _API_WORD = re.compile(
     r"|user|assistant|system|developer|thinking|(?:messages|input|tools?)(?:[.\[][\w.\[\]]+)?"
 )
 _NAMING_FIELDS = (b"id", b"tool_use_id", b"name", b"tool_name", b"type", b"media_type", b"model")
+_SHORT_TEXT = re.compile(rb'"(?:text|content|system)":"([^"]{4,40}?)[.!?]?"')
 _UNSPACED = re.compile("[\u0e00-\U0010ffff]")  # Thai, and the scripts and symbols that follow it in Unicode
 _ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
 _ASCII = bytes(range(128))
@@ -52,7 +55,8 @@ def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:
     message = _OUTPUT.sub(rf"\1{_GAP}", _CREDENTIAL.sub(_GAP, message))
     message = _QUOTED.sub(_without_quote, message)
     if request:
-        message = _without_echoes(message[: _LONGEST_MESSAGE + 50], request[-_LONGEST_SEARCHED:])
+        start = request[: max(min(len(request) - _LONGEST_SEARCHED, _SEARCHED_START), 0)]
+        message = _without_echoes(message[: _LONGEST_MESSAGE + 50], start + request[-_LONGEST_SEARCHED:])
     return {"type": clean(str(error.get("type") or ""), 60), "message": message[:_LONGEST_MESSAGE]}
 
 
@@ -77,6 +81,11 @@ def _without_echoes(message: str, request: bytes) -> str:
         run = " ".join(words[start : start + _ECHO_WORDS]).strip(_PUNCTUATION + _GAP)
         if len(run) >= _SHORTEST_RUN and _squeezed(run.encode()) in request:
             kept[start : start + _ECHO_WORDS] = [_GAP] * _ECHO_WORDS
+    short_texts = set(_SHORT_TEXT.findall(request))
+    for start, count in product(range(len(words)), range(1, _ECHO_WORDS + 1)):
+        few = words[start : start + count]
+        if _squeezed("".join(few).encode()).strip(_PUNCTUATION.encode()) in short_texts:
+            kept[start : start + count] = [_GAP] * len(few)
     kept = [_GAP if _is_echoed_word(word.strip(_PUNCTUATION), request) else word for word in kept]
     return re.sub(f"{_GAP}(?: ?{_GAP})+", _GAP, " ".join(kept))
 
@@ -103,7 +112,9 @@ def _is_ascii_word(text: str) -> bool:
 
 
 def _is_echoed_word(word: str, request: bytes) -> bool:
-    """Whether a word is too long to be in the request by chance, and names no field, tool, model or id there."""
+    """Whether a word is too long or odd to be in the request by chance, and names no field, tool, model or id there."""
+    if not word.isascii() and len(word) >= _ECHO_CHARACTERS and word.encode() in request:
+        return True
     is_plain = word.isalpha() and len(word) <= _LONGEST_PLAIN_WORD
     if len(word) < _SHORTEST_ODD_WORD or is_plain or _UNSPACED.search(word) or _API_WORD.fullmatch(word):
         return False

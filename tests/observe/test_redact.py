@@ -5,6 +5,7 @@ import pytest
 
 from proxy.observe.redact import upstream_error
 from tests.support.blocks import dump
+from tests.support.upstream import refuses
 
 
 def kept(message, request=None):
@@ -67,6 +68,8 @@ ECHOES = [
     "\U0001f9ad\U0001f512\U0001f4b0\U0001f92b",
     "https://intranet.example/merger/walrus",
     "correcthorsebatterystaple",
+    "swordfish",
+    "fire Bob",
 ]
 WRITERS = [
     dump,
@@ -82,6 +85,21 @@ def test_an_echo_goes_however_it_was_written(prompt, write):
     request = write({"messages": [{"content": prompt}]})
     for echo in prompt, json.dumps(prompt)[1:-1].replace(r"\n", " ").replace(r"\t", " "):
         assert kept(f"Blocked content: {echo} Try again", request) == "Blocked content: … Try again"
+
+
+def test_one_word_beyond_ascii_is_an_echo():
+    assert kept("Blocked word: слияние.", dump({"content": "Наше слияние завтра"})) == "Blocked word: …"
+
+
+def test_the_start_of_a_long_request_is_searched_too():
+    request = dump({"messages": [{"content": "Our merger closes on Friday"}, {"content": "word " * 400_000}]})
+    assert kept("Blocked: merger closes on Friday", request) == "Blocked: …"
+
+
+async def test_a_row_keeps_no_echo_of_a_request_of_another_shape(proxy, upstream):
+    upstream.will(refuses(400, "Not a list: our merger closes on Friday"))
+    await proxy.post({"model": "m", "messages": "our merger closes on Friday"})
+    assert (await proxy.logged())[0]["upstreamError"]["message"] == "Not a list: …"
 
 
 def test_the_upstreams_own_words_stay_in_a_script_without_spaces():

@@ -11,7 +11,7 @@ from proxy.routing.providers.base import COUNT_TOKENS, UNCHANGED, Outbound
 from proxy.routing.table import Target
 from proxy.serve.exchange import Exchange
 from proxy.serve.relay.leg import Leg
-from proxy.serve.relay.results import Result
+from proxy.serve.relay.results import Refused, Result
 from proxy.serve.relay.send import send
 from proxy.serve.turn.reading import query_of
 
@@ -33,4 +33,6 @@ async def forward_misfit(exchange: Exchange, body: bytes, problem: str) -> Resul
     leg = Leg(exchange, target, exchange.client, UNCHANGED, joiner if is_message else None, delays_commit=False)
     request = Outbound(record.path + query_of(exchange), [body], exchange.caller.betas)
     demand = Demand(await exchange.runtime.off_loop(record.owner, partial(body_tokens, body)))
-    return await send(leg, request, on_own_credential=exchange.is_on_own_credential(default), demand=demand)
+    result = await send(leg, request, on_own_credential=exchange.is_on_own_credential(default), demand=demand)
+    record.refused_body = body if isinstance(result, Refused) else None
+    return result
