@@ -18,7 +18,7 @@ class CacheUse(Struct, gc=False):
 
 
 class Bill(Struct, gc=False):
-    """A request has one. Each leg is added as it ends, and budgets, rates, the row, the log and spans all read it."""
+    """What one request cost. Each leg is added as it ends. Budgets, rates, the row, the log and spans read it."""
 
     passes: list[Pass] = []
     cost: int = 0

@@ -110,13 +110,13 @@ class Prices:
         return self._answer_price(provider, model[:300], asked, sent, usage.modifiers, usage.is_reported)
 
     def known_name(self, model: str) -> str:
-        """For a name that no upstream has confirmed. Totals are kept for ever, so no client may add names."""
+        """The name to book an unconfirmed model under. Totals are kept for ever, so no client may add names."""
         return next((name for name in (model, plain_name(model[:300])) if name in self._named), _OTHER_MODEL)
 
     def _look_up_answer(
         self, provider: str, model: str, asked: str, sent: str, modifiers: Modifiers, is_reported: bool
     ) -> tuple[str, Price]:
-        """A server may call a model by a name of its own, such as a file's. The one asked for then has its price."""
+        """Price an answer by its model, or by the one asked for if the server has a name of its own for it."""
         price, settings = self._price(provider, model, sent, modifiers), self._config.providers.get(provider)
         is_anthropic = settings is None or settings.first_party or parse_url(settings.base_url).is_anthropic
         is_new_claude = _family_and_version(plain_name(model))[1]
@@ -195,7 +195,7 @@ def plain_name(model: str) -> str:
 
 
 def _family_and_version(name: str) -> tuple[str, tuple[int, ...]]:
-    """Of a Claude model's plain name; nothing for any other."""
+    """The family and version in a Claude model's plain name. Both are empty for any other name."""
     if (parts := _CLAUDE.match(name)) is None:
         return next((family for family in ("opus", "sonnet", "haiku") if name.startswith(f"claude-{family}")), ""), ()
     return parts[1] or parts[4], tuple(map(int, (parts[2] or parts[3]).split("-")))

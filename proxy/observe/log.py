@@ -42,11 +42,11 @@ class Log:
             self.event("warning", message, **kind, **fields, times=held + 1)
 
     def adopt_libraries(self) -> None:
-        """Their warnings would otherwise be written straight to standard error, and could block."""
+        """Take over the libraries' warnings, which would otherwise go straight to standard error and could block."""
         logging.getLogger().handlers = [_ToLog(self)]
 
     def fault(self, stage: str, error: BaseException) -> None:
-        """Says where, but not the exception's own words, which could quote a prompt or a header."""
+        """Log where a bug struck, without the exception's own words, which could quote a prompt or a header."""
         frames = [f"{Path(f.filename).name}:{f.lineno} {f.name}" for f in traceback.extract_tb(error.__traceback__)]
         self.event("error", "Internal fault", stage=stage, exception=type(error).__name__, frames=frames[-8:])
 
@@ -87,7 +87,7 @@ class _ToLog(logging.Handler):
         self._log = log
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Without its arguments and its exception's words, which could hold a credential."""
+        """Log a record without its arguments and its exception's words, which could hold a credential."""
         exception = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else None
         message = str(record.msg).partition("\n")[0][:200]
         self._log.event(record.levelname.lower(), message, library=record.name, exception=exception)

@@ -43,7 +43,7 @@ class Attempt(Struct, omit_defaults=True, rename="camel", gc=False):
 
 
 class Record(Struct, gc=False):
-    """The path and the model are as the client sent them, so whoever stores them must `clean` them."""
+    """What happened to one request. Its path and model are the client's own text, so `clean` them to store them."""
 
     id: str
     path: str

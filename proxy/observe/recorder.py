@@ -32,7 +32,7 @@ _BUSY = (429, 529)  # these come in floods, and quote nothing
 
 
 def check_at_start(config: Config, environ: Mapping[str, str]) -> list[str]:
-    """Before any worker starts. Raises `ConfigError`, and returns what only deserves a warning."""
+    """Try the capture folder, the ledger and tracing. Raises `ConfigError`, and returns mere warnings."""
     check_folder(config)
     warnings = []
     if problem := Store(str(config.server.ledger)).check():
@@ -56,7 +56,7 @@ def _protocol(environ: Mapping[str, str]) -> str | None:
 
 
 def _cannot_trace(environ: Mapping[str, str]) -> str | None:
-    """No reason to refuse to start: the variables may be meant for another program."""
+    """Why no spans can be sent. That stops no start, since the variables may be meant for another program."""
     if (protocol := _protocol(environ)) and not protocol.startswith("http/"):
         return "Seamline speaks OTLP over HTTP. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf."
     with contextlib.suppress(ImportError):
@@ -89,7 +89,7 @@ class Recorder:
     async def running(
         self, start: Callable[[Callable[[], Awaitable[None]]], "asyncio.Task[None]"]
     ) -> AsyncIterator[None]:
-        """`start` runs a background task."""
+        """Run the ledger, the captures and the spans, and finish them at the end. `start` runs a background task."""
         async with contextlib.AsyncExitStack() as stack:
             self._spans = self._start_spans()
             if self._spans is not None:
@@ -114,7 +114,7 @@ class Recorder:
             return None
 
     def finish(self, record: Record, *, has_budget: bool) -> None:
-        """The row enters the ledger's queue now, so that no dollar waits in the batch."""
+        """Record a finished request. Its row enters the ledger's queue now, so that no dollar waits in the batch."""
         record.seconds = time.monotonic() - record.started
         try:
             error, capture = self._refusal(record) if record.upstream_error else (None, "")

@@ -79,7 +79,7 @@ def _describe(span: Any, attributes: Attributes) -> None:
 
 
 def _of_request(record: Record, config: Config) -> Attributes:
-    """Tokens are on the attempts alone, so that a sum over a trace counts them once."""
+    """A request's attributes. Tokens are on its attempts alone, so that a sum over a trace counts them once."""
     return {
         "http.request.method": record.method if record.method in HTTPMethod.__members__ else "_OTHER",
         "url.scheme": "https" if config.server.tls_cert else "http",
@@ -127,7 +127,7 @@ def _vendor(provider: Provider) -> str:
 
 
 def _first_chunk(record: Record, attempt: Attempt) -> float | None:
-    """Known for the attempt that began the client's stream."""
+    """The time to the first chunk, which is known only for the attempt that began the client's stream."""
     if not record.streams or record.first_byte is None or attempt.status != 200:
         return None
     seconds = record.first_byte - attempt.at_ms / 1000

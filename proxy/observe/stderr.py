@@ -48,7 +48,7 @@ def write(lines: Iterable[bytes]) -> None:
 
 
 def flush(seconds: float = 2.0) -> None:
-    """This blocks."""
+    """Block until the waiting lines are written, or the time is up."""
     with _writer.changed:
         _writer.changed.wait_for(lambda: not _writer.size, seconds)
 

@@ -109,5 +109,5 @@ def repair(
 
 @lru_cache(maxsize=256)
 def _first_awake(traits: int) -> int:
-    """Most healthy requests wake only the last rules, so they need not ask the others."""
+    """The first rule that these traits wake. Most healthy requests wake only the last ones."""
     return next((number for number, rule in enumerate(RULES) if rule.wakes_on & traits), len(RULES))

@@ -79,7 +79,7 @@ class Pairing:
         return raw
 
     def inside(self, event: Json, raw: bytes) -> bytes:
-        """A delta or a stop."""
+        """Take a block's delta or its stop."""
         index = _index(event)
         route = self._routes.get(index)
         if route is None:

@@ -160,7 +160,7 @@ class Ledger:
             self._witness.trouble(str(error) if error else None)
 
     def _has_room_for_refusal(self, row: Row) -> bool:
-        """Anyone can be refused without end, and must not fill the ledger. The log and the metrics have every one."""
+        """Ration the rows of 401s, so that a stranger cannot fill the ledger. The log and metrics have them all."""
         until = max(self._refused_until.get(row.key, 0), row.at) + _THEN_ONE_EVERY
         if until > row.at + _REFUSALS_AT_ONCE * _THEN_ONE_EVERY:
             return False
@@ -211,7 +211,7 @@ def _in_transaction(job: Job[T], db: Database) -> T:
 
 
 def _diagnose(db: Database, rows: list[Row], faults: list[Exception]) -> None:
-    """A bug in the diagnosis or in the account of savings must not cost the rows."""
+    """Find the rows' misses and book their savings. A bug in either must not cost the rows."""
     for row in rows:
         row.waits = False
     if not _attempt(recent_turns.find_misses, db, rows, faults):

@@ -214,7 +214,7 @@ def _decide(job: _Job, faults: dict[str, Exception]) -> Plan:
 
 
 def _run(stages: Stages, job: _Job, plan: Plan) -> dict[str, Exception] | None:
-    """Returns the bug that stopped a stage, if one did."""
+    """Run the stages, and return the bug that stopped one, if any did."""
     draft = plan.draft
     for name, stage in stages:
         before = draft.copy() if job.observer else draft

@@ -116,7 +116,7 @@ async def judge_tokens(who: Identity, tokens: Tokens, issuers: Issuers) -> None:
 
 
 def check_key(who: Identity, is_traffic: bool = True) -> None:
-    """Only traffic needs the caller's own credential beside a key that asks for one."""
+    """Raise unless the caller's key is good now. Only traffic needs a credential beside `own_credential`."""
     scope = who.scope
     if scope is None:
         is_unknown = who.refusal is _NO_KEY and who.table.config.issuers
@@ -135,12 +135,12 @@ def check_key(who: Identity, is_traffic: bool = True) -> None:
 
 
 def _called(scope: Scope) -> str:
-    """A person's name is a claim of their token, which a 401 does not quote."""
+    """What a 401 calls this scope. It leaves out a person's name, which is a claim of their token."""
     return f'Your access through "{scope.issuer}"' if scope.issuer else f'The key "{scope.name}"'
 
 
 def check_path(method: str, path: str, scope: Scope, table: RoutingTable, *, on_own_credential: bool) -> None:
-    """For a path that is relayed unread. It is judged as the most forgiving server would read it."""
+    """Raise unless the key may reach this relayed path, read as the most forgiving server would read it."""
     segments = [segment for segment in _SEGMENT_END.split(unquote(unquote(path))) if segment]
     if not {".", ".."}.isdisjoint(segments):
         raise ApiError(400, "A path may not have a dot segment.")

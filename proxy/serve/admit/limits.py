@@ -74,7 +74,7 @@ class Limits:
         self._is_reconfigured.set()
 
     def admit(self, scope: Scope) -> "Ticket | None":
-        """A key without limits needs no ticket."""
+        """A request's ticket, or `None` if its key has no limits."""
         is_rated, has_budget = scope.name in self._rated, scope.key.has_budget
         if scope.issuer is not None and (is_rated := has_rates(scope.key)) and self._state_url:
             self._active.pop(scope.name, None)
@@ -97,7 +97,7 @@ class Limits:
                 )
 
     async def close(self) -> None:
-        """After the last request and before the ledger closes."""
+        """Release what is held of budgets. Call it after the last request and before the ledger closes."""
         await self.budgets.close()
 
     def _shared_keys(self) -> Mapping[str, Key]:
@@ -177,7 +177,7 @@ class Ticket(Struct, gc=False):
             await asyncio.sleep(wait)
 
     def end_stream(self) -> None:
-        """The client has its whole answer, and may ask again before this request is recorded."""
+        """Free the stream's place now. A client that has its answer may ask again before this is recorded."""
         if self.place is not None:
             self._limits.rates.leave(self.place)
             self.place = None
@@ -205,7 +205,7 @@ class Ticket(Struct, gc=False):
         await self._limits.budgets.reserve(self._reservation, amount)
 
     def settle(self, bill: Bill) -> None:
-        """The request's row must enter the ledger's queue in the same step of the loop."""
+        """Count the bill against the key's limits. Its row must be queued in the same step of the loop."""
         if self._is_open:
             self.end_stream()
             self._limits.rates.add_tokens(self._name, self._key, bill.tokens)

@@ -27,7 +27,7 @@ class Form(Enum):
 
 
 class ClientStream:
-    """With no `reply`, the proxy itself is the client, and reads `kept` or `whole` at the end."""
+    """One response to a client. With no `reply` the client is the proxy, which reads `kept` or `whole`."""
 
     __slots__ = (
         "_headers",
@@ -53,7 +53,7 @@ class ClientStream:
         self._wrote_at = 0.0
 
     def commit(self, headers: Headers, form: Form, status: int = 200, length: int | None = None) -> None:
-        """A message's later legs find it committed already."""
+        """Begin the response. For a message's later legs this does nothing."""
         if self.state is not State.WAITING:
             return
         self.state = State.COMMITTED
@@ -98,7 +98,7 @@ class ClientStream:
             reply.wrote, self._wrote_at = False, now
 
     def end(self) -> None:
-        """What was committed is whole."""
+        """End a committed response as a whole one."""
         if self.reply is None or self.state is State.ENDED:
             return
         if self.form is Form.MESSAGE:

@@ -38,7 +38,7 @@ class Continuation:
         self._pauses = self._turned_away = 0
 
     async def resume(self) -> Result:
-        """A pause that cannot be continued is relayed."""
+        """Continue a paused turn, or relay the pause if that cannot be done."""
         visit, record = self._visit, self._turn.exchange.record
         outcome = "relayed-limit"
         if self._pauses < _MOST_PAUSES:
@@ -105,14 +105,14 @@ class Continuation:
         return content
 
     def _report(self, provider: str, cause: str, status: int, problem: str | None = None) -> None:
-        """The client's request succeeds without advice, so nothing else would tell the operator."""
+        """Count and log a failed consultation. The request succeeds, so nothing else would tell the operator."""
         exchange = self._turn.exchange
         exchange.record.count("advisor_failures", provider, cause)
         details = {"status": status, "id": exchange.record.id} | ({"problem": problem} if problem else {})
         exchange.runtime.log.warn_seldom(_NO_ADVICE, {"provider": provider, "cause": cause}, **details)
 
     def _so_far(self) -> Json:
-        """A later leg holds what the client has seen, which is also what it will replay."""
+        """The message as the client has seen it. A later leg sends just that, as the client's next turn will."""
         return assemble(bytes(self._turn.client.kept or b"")) | self._visit.joiner.held_ending
 
 

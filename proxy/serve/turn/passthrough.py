@@ -20,7 +20,7 @@ _BODY_HEADERS = (b"content-length", b"content-encoding", b"accept-encoding")
 
 
 class _Pipe(Leg):
-    """An error is read whole, as any other is, since it may quote the provider's key."""
+    """Passes a response on unread. Only an error is read whole, since it may quote the provider's key."""
 
     _is_piping = False
 

@@ -18,7 +18,7 @@ _LARGE_BODY = 768 * 1024
 
 
 async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
-    """Raises `MisfitError` for JSON of another shape."""
+    """Outline a body and find its route. Raises `MisfitError` for JSON of another shape."""
     record, who, outlines = exchange.record, exchange.identity, exchange.runtime.outlines
     record.read_at = time.monotonic()
     if len(body) < SMALLEST_BODY and outlines.capacity:
@@ -61,7 +61,7 @@ async def read_ask(exchange: Exchange, body: bytes) -> tuple[Ask, Route]:
 
 
 def query_of(exchange: Exchange) -> str:
-    """As the client wrote it, with its question mark."""
+    """The request's query as the client wrote it, with its question mark."""
     query = exchange.request.raw_path.partition("?")[2]
     return query and f"?{query}"
 

@@ -17,7 +17,7 @@ class Need(Enum):
 
 
 class Retention(Struct, gc=False):
-    """Until the commit point, the body counts as in flight. After it, as kept, or it is let go."""
+    """Holds a request's body. It counts as in flight until the commit point, and is then kept or let go."""
 
     _ask: Ask | None
     _size: int
@@ -36,7 +36,7 @@ class Retention(Struct, gc=False):
         return self._ask.body if self._ask else None
 
     def keep_for(self, need: Need) -> bool:
-        """False if there is no room to keep it for a pause."""
+        """Arrange to keep the body past the commit point. False if there is no room for it."""
         has_room = need is Need.NOTHING or self._kept.resize(max(self._size, self._kept.size))
         self.need = need if has_room or need is Need.ADVISOR else Need.NOTHING
         return has_room
@@ -49,7 +49,7 @@ class Retention(Struct, gc=False):
             self._in_flight.resize(0)
 
     def grow(self, answer_size: int) -> bool:
-        """A later leg needs the answer so far too. False if the budget has no room for both."""
+        """Make room for the answer so far, which a later leg needs too. False if there is none."""
         return self._kept.resize(self._size + answer_size)
 
     def let_go(self) -> None:

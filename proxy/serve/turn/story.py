@@ -17,7 +17,7 @@ from proxy.serve.turn.turn import Turn
 
 
 async def tell(turn: Turn) -> Result:
-    """The whole story. Each step may raise `ApiError`, and `Exchange` records whatever comes of it."""
+    """Try each target, then continue the answer to its end. Any step may raise `ApiError`."""
     for target in turn.place or turn.targets:
         visit = turn.visit(target)
         try:
@@ -68,6 +68,6 @@ async def _open(exchange: Exchange) -> Turn | None:
 
 
 async def _consult(exchange: Exchange, listener: ClientStream, question: Ask, route: Route) -> tuple[Result, Turn]:
-    """The proxy's Advisor is asked in the same way, with the proxy as the client."""
+    """Ask the proxy's Advisor, in a turn of its own whose client is the proxy."""
     with Turn(exchange, listener, question, route) as turn:
         return await tell(turn), turn

@@ -92,7 +92,7 @@ class Turn:
         return self.last
 
     def waits_out(self, refusal: Refused) -> bool:
-        """Whether the request goes back into the queue. That is no heal, and cools nothing."""
+        """Whether the request goes back into the queue. A wait counts as no heal, and cools no target."""
         if not refusal.is_queued or self.place is None or self.client.state is not State.WAITING:
             return False
         assert self.last is not None
@@ -127,17 +127,17 @@ class Turn:
         return True
 
     def pass_over(self, refusal: Limited) -> None:
-        """The key's budget does not reach to this target. A later one may cost it nothing."""
+        """Skip a target that the key's budget cannot pay for. A later one may cost it nothing."""
         self._limited = self._limited or refusal
 
     def most_useful_failure(self) -> Refused | Broken:
-        """Of equally useful ones, the last. A budget's refusal is raised if no target could be tried."""
+        """The failure to show the client, the later of equals. If no target could be tried, raise the refusal."""
         if self._limited is not None and not self._failures:
             raise self._limited
         return max(reversed(self._failures), key=lambda failure: failure.usefulness)
 
     def seen_by_client(self, result: Result) -> Result:
-        """The last things to settle before the client's response ends."""
+        """Keep a refused body for the record, or disclose edits to the answer, before the response ends."""
         if isinstance(result, Refused):
             self.exchange.record.refused_body = self.retention.body
         elif self.last is not None and self.last.joiner.blocks.is_changed:
@@ -147,7 +147,7 @@ class Turn:
         return result
 
     def tick(self, now: float) -> None:
-        """An answer that outgrows the budget is no longer kept for a pause."""
+        """Stop keeping an answer for a pause once it outgrows the memory set aside for that."""
         client, visit = self.client, self.last
         if client.form is not Form.EVENTS or client.kept is None or visit is None:
             return

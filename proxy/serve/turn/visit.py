@@ -33,8 +33,8 @@ _MOST_HEALS = 2
 _SEARCH_ACTIONS = {SEARCH_INJECTED: "injected", SEARCH_EXPANDED: "expanded"}
 # Past either, mending or translating a request could take the loop for more than a few milliseconds.
 _MANY_BLOCKS, _LARGE_BODY = 2000, 1024 * 1024
-# The kind of body, the Advisor's ruling, the reason codes, the repairs and the deferred tokens.
-# A plan itself would keep the body.
+# These are a plan's kind of body, Advisor ruling, reason codes, repairs and deferred tokens.
+# They are copied out because keeping the plan would keep the body in memory.
 _Decided = tuple[str, Ruling | None, list[str], dict[str, int], int]
 _Value = TypeVar("_Value")
 
@@ -92,7 +92,7 @@ class Visit:
         self._decided: _Decided | None = None  # by the latest plan for the first leg
 
     async def send(self, so_far: Json | None = None) -> Result:
-        """The first leg, or with the message so far a later one."""
+        """Send the first leg, or a later one if `so_far` gives the message that the client has had."""
         exchange, record = self._exchange, self._exchange.record
         ask = self._retention.ask
         plan = await self.work(partial(self._make_plan, so_far)) if self._is_large else self._make_plan(so_far)
@@ -144,7 +144,7 @@ class Visit:
         return True
 
     def verdict(self, failure: Refused | Broken) -> Refused | Broken:
-        """What to make known of this target. If a heal changed nothing, that is its first error."""
+        """The failure to report for this target. If a heal changed nothing, that is its first error."""
         if isinstance(failure, Refused) and self._is_repeat(failure):
             failure = self._refusals[0]
         if self._decided is not None and self._client.state is State.WAITING:
@@ -160,7 +160,7 @@ class Visit:
         return True
 
     def close(self) -> None:
-        """Once for each target, however many requests it took."""
+        """Record what happened at this target. This runs once, however many requests it took."""
         record, joiner = self._exchange.record, self.joiner
         self.leg = None
         if self._is_accepted:
@@ -230,14 +230,14 @@ class Visit:
             plan.renewal = renewal_of(plan.order, self.target.provider)
 
     async def work(self, job: Callable[[], _Value]) -> _Value:
-        """For a job whose cost follows the size of the request."""
+        """Run a job whose cost follows the request's size, in a thread if the request is large."""
         return await self._exchange.runtime.off_loop(self._exchange.record.owner, job) if self._is_large else job()
 
     def _would_continue(self, plan: Plan) -> bool:
         """Whether a pause in the answer would be continued here."""
         mode = self._exchange.table.server.pause_turn
-        is_unready = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
-        if not (mode == "continue" or (mode == "auto" and is_unready)) or self._recall.counts_tokens:
+        may_not_continue = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
+        if not (mode == "continue" or (mode == "auto" and may_not_continue)) or self._recall.counts_tokens:
             return False
         return self.target.provider.capabilities.runs_claude and not plan.draft.envelope.has_thread
 
