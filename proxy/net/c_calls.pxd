@@ -4,3 +4,6 @@ cdef extern from "<sys/socket.h>" nogil:
 
 cdef extern from "Python.h":
     void Py_SET_SIZE(void *value, Py_ssize_t size)
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void *address)

@@ -3,21 +3,27 @@
 
 `hatch_build.py` compiles this file to `proxy.net._pump`, and nothing imports it as it stands. Each class has a twin in
 plain Python, which serves where there was no compiler: `Tls.data_received` and `Shortcut.data_received`.
+
+With hundreds of streams, whatever belongs to one has left the CPU's caches by its next event. So the classes call the
+methods of types, which all streams share, and ask for their objects before they need them.
 """
 
-from ssl import SSLError, SSLZeroReturnError
+from ssl import MemoryBIO, SSLError, SSLZeroReturnError
 
 import cython
-from cython.cimports.c_calls import Py_SET_SIZE, send
-from cython.cimports.cpython.bytearray import PyByteArray_Resize
+from cython.cimports.c_calls import Py_SET_SIZE, prefetch, send
+from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
+from cython.cimports.cpython.mem import PyMem_Free, PyMem_Realloc
 from cython.cimports.libc.string import memchr, memcmp, memcpy
 
 # Every connection of the loop decrypts into this, and copies what came at once. No TLS record holds more.
 _BUFFER = cython.declare(bytearray, bytearray(16 * 1024))
-_READ_ARGUMENTS = cython.declare(tuple, (len(_BUFFER), _BUFFER))
+_BUFFER_LENGTH = cython.declare(object, len(_BUFFER))
+_feed = cython.declare(object, MemoryBIO.write)
 _plain = cython.declare(cython.p_char, _BUFFER)
 _DELTA = cython.declare(cython.p_const_char, b"event: content_block_delta\ndata: ")
 _DELTA_LENGTH = cython.declare(cython.Py_ssize_t, 33)
+_LINE = cython.declare(cython.Py_ssize_t, 64)
 _PAGE = cython.declare(cython.Py_ssize_t, 4096)
 _MOST_DIGITS = cython.declare(cython.Py_ssize_t, 4)
 # After so many bytes, one read goes the usual way, which is where an answer's size is checked against its limits.
@@ -29,12 +35,13 @@ _MOST_UNCHECKED = cython.declare(cython.Py_ssize_t, 128 * 1024)
 class Deltas:
     """Sends on, and keeps, each read that is whole HTTP chunks of whole deltas. `decline` gets any other."""
 
-    _write: object
+    _client: object
     _is_closing: object
     _waiting_bytes: object
     _descriptor: cython.int
     _decline: object
-    _sent: bytearray  # its first `_sent_length` bytes; it keeps its size, so that a delta seldom has to grow it
+    _sent: cython.p_char
+    _room: cython.Py_ssize_t
     _sent_length: cython.Py_ssize_t
     _events: cython.Py_ssize_t
     _event_bytes: cython.Py_ssize_t
@@ -42,10 +49,13 @@ class Deltas:
 
     def __init__(self, client, decline):
         """`client` is a transport that is open."""
-        self._write, self._decline, self._sent = client.write, decline, bytearray()
-        self._is_closing, self._waiting_bytes = client.is_closing, client.get_write_buffer_size
+        self._client, self._decline = client, decline
+        self._is_closing, self._waiting_bytes = type(client).is_closing, type(client).get_write_buffer_size
         is_plain = client.get_extra_info("ssl_object") is None
         self._descriptor = client.get_extra_info("socket").fileno() if is_plain else -1
+
+    def __dealloc__(self):
+        PyMem_Free(self._sent)
 
     def data_received(self, data: bytes):
         if not self.take(data, len(data)):
@@ -54,7 +64,7 @@ class Deltas:
 
     def collect(self):
         """Since the last call: what was sent, the events in it, and their bytes without the chunks' framing."""
-        collected = cython.cast(cython.p_char, self._sent)[: self._sent_length], self._events, self._event_bytes
+        collected = PyBytes_FromStringAndSize(self._sent, self._sent_length), self._events, self._event_bytes
         self._sent_length = self._events = self._event_bytes = 0
         return collected
 
@@ -64,18 +74,31 @@ class Deltas:
             return False
         self._unchecked += length
         kept: cython.Py_ssize_t = self._sent_length
-        if kept + length > len(self._sent) and PyByteArray_Resize(self._sent, kept + length + kept // 2):
-            raise MemoryError
+        if kept + length > self._room:
+            self._grow(kept + length + kept // 2)
         self._sent_length += length
-        memcpy(cython.cast(cython.p_char, self._sent) + kept, data, length)
+        memcpy(self._sent + kept, data, length)
         # The transport is asked each time: once it closes, the descriptor may be another client's.
-        if not self._is_closing():
+        if not self._is_closing(self._client):
             taken: cython.Py_ssize_t = 0
-            if self._descriptor >= 0 and not self._waiting_bytes():
+            if self._descriptor >= 0 and not self._waiting_bytes(self._client):
                 taken = max(send(self._descriptor, data, length, 0), 0)
             if taken < length:
-                self._write(data[taken:length])  # it keeps the order, pauses the upstream, and reports an error
+                self._client.write(data[taken:length])  # it keeps the order, pauses the upstream, and reports an error
         return True
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def expect(self) -> cython.void:
+        _expect(self._client)
+        prefetch(self._sent + self._sent_length)
+
+    @cython.cfunc
+    def _grow(self, room: cython.Py_ssize_t):
+        grown: cython.p_char = cython.cast(cython.p_char, PyMem_Realloc(self._sent, room))
+        if not grown:
+            raise MemoryError
+        self._sent, self._room = grown, room
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -111,7 +134,7 @@ class Decrypter:
     """Gives the plain text of each read to `deliver`. If TLS raises an error, `stop` gets it with the text so far."""
 
     _incoming: object
-    _feed: object
+    _session: object
     _read: object
     _stop: object
     _deliver: object
@@ -119,15 +142,20 @@ class Decrypter:
     _is_between_records: cython.bint
 
     def __init__(self, incoming, session, stop):
-        self._incoming, self._feed, self._stop = incoming, incoming.write, stop
-        self._read = session._sslobj.read  # `SSLObject.read` only calls this, from a frame of Python
+        self._incoming, self._stop = incoming, stop
+        self._session = session._sslobj  # `SSLObject.read` only calls this one's, from a frame of Python
+        self._read = type(self._session).read
 
     def deliver_to(self, deliver):
         owner = getattr(deliver, "__self__", None)
         self._deliver, self._deltas = deliver, owner if isinstance(owner, Deltas) else None
 
     def data_received(self, data: bytes):
-        self._feed(data)
+        _expect(self._session)
+        _expect(self._deltas)
+        _feed(self._incoming, data)
+        if self._deltas is not None:
+            self._deltas.expect()
         pieces: list = None
         try:
             if self._is_between_records and _is_one_record(data, len(data)):
@@ -150,10 +178,21 @@ class Decrypter:
 
     @cython.cfunc
     def _decrypt_record(self) -> cython.Py_ssize_t:
-        length: cython.Py_ssize_t = self._read(*_READ_ARGUMENTS)
+        length: cython.Py_ssize_t = self._read(self._session, _BUFFER_LENGTH, _BUFFER)
         if not length:
             raise SSLZeroReturnError
         return length
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _expect(value: object) -> cython.void:
+    """Start loading an object's first lines into the CPU's cache."""
+    start: cython.p_char = cython.cast(cython.p_char, cython.cast(cython.p_void, value))
+    prefetch(start)
+    prefetch(start + _LINE)
+    prefetch(start + 2 * _LINE)
 
 
 @cython.cfunc
@@ -173,8 +212,8 @@ def _hex_value(digit: cython.char) -> cython.int:
     return digit - ord("a") + 10 if ord("a") <= digit <= ord("f") else -1
 
 
-def zeros(length: cython.Py_ssize_t) -> bytes:
-    """Like `bytes(length)`, but a large one is allocated in one of eight sizes for each doubling.
+def room(length: cython.Py_ssize_t) -> bytes:
+    """Memory that the caller must fill: it is not cleared. A large piece comes in one of eight sizes for each doubling.
 
     A conversation's body grows with each turn, so it would never fit the hole that the last one left, and each turn
     would fault in new pages.
@@ -184,9 +223,10 @@ def zeros(length: cython.Py_ssize_t) -> bytes:
         return bytes(length)
     while 16 * step <= length:
         step *= 2
-    room = bytes((length + step - 1) // step * step)
-    Py_SET_SIZE(cython.cast(cython.p_void, room), length)
-    return room
+    piece: bytes = PyBytes_FromStringAndSize(cython.NULL, (length + step - 1) // step * step)
+    Py_SET_SIZE(cython.cast(cython.p_void, piece), length)
+    cython.cast(cython.p_char, piece)[length] = 0  # Python counts on a zero after the last byte
+    return piece
 
 
 def skip_deltas(events: bytes, start: cython.Py_ssize_t) -> cython.Py_ssize_t:

@@ -49,8 +49,8 @@ async def read_body(exchange: Exchange) -> bytes:
 
 
 async def _rest_in_place(exchange: Exchange, start: io.BytesIO, length: int) -> bytes:
-    zeros = compiled.pump.zeros if compiled.pump else bytes
-    body = io.BytesIO(zeros(length))  # never closed: after a reset, the loop may still hold a view of it
+    allocate = compiled.pump.room if compiled.pump else bytes
+    body = io.BytesIO(allocate(length))  # never closed: after a reset, the loop may still hold a view of it
     body.write(start.getvalue())
     start.close()
     while chunk := exchange.request.content.read_nowait():

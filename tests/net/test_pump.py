@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import io
 import itertools
 import os
 import random
@@ -62,7 +64,18 @@ async def begin(line):
 def transport(write, sock=None, waiting=lambda: 0):
     """With no socket it is one that speaks TLS."""
     extra = {"socket": sock} if sock else {"ssl_object": object()}
-    return SimpleNamespace(write=write, is_closing=bool, get_write_buffer_size=waiting, get_extra_info=extra.get)
+
+    class Transport(asyncio.Transport):
+        def write(self, data):
+            write(data)
+
+        def is_closing(self):
+            return False
+
+        def get_write_buffer_size(self):
+            return waiting()
+
+    return Transport(extra)
 
 
 def deltas_by_the_book(read):
@@ -256,5 +269,7 @@ def test_the_environment_can_turn_the_pump_off(relay, setting, expected):
 @pytest.mark.parametrize("relay", ["compiled"], indirect=True)
 @pytest.mark.parametrize("length", [0, 1, 32_767, 32_768, 32_769, 406_886, 3_000_001])
 def test_a_body_with_room_to_spare_is_exactly_its_length(relay, length):
-    room = compiled.pump.zeros(length)
-    assert room == bytes(length) and hash(room) == hash(bytes(length)) and room + b"x" == bytes(length) + b"x"
+    body, wanted = io.BytesIO(compiled.pump.room(length)), b"x" * length
+    body.write(wanted)
+    got = body.getvalue()
+    assert got == wanted and hash(got) == hash(wanted) and ctypes.c_char_p(got).value == wanted
