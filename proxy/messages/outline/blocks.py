@@ -20,15 +20,18 @@ LONGEST_CALL_NAME = 200
 _ABSENT = Raw()
 _EMPTY_STRING = Raw(b'""')
 _CALL = m.CONTENT | m.CALL
+_THOUGHT = m.CONTENT | m.THINKING
 _DEFERRED = m.DEFERRED | m.SEARCHABLE
+_PLAIN_RESULTS = m.RESULT, m.RESULT | m.MARKED
 _SERVER_HALF = m.SERVER_CALL | m.SERVER_RESULT
 _is_client_id = re.compile(r"[a-zA-Z0-9_-]+").fullmatch
 _is_blank = re.compile(
     rb'"(?:[ ]|\\[ntrf]|\\u00(?:0[9a-dA-D]|20|[aA]0)|\xc2\xa0|\xe2\x80[\x80-\x8a]|\xe3\x80\x80)*+"'
 ).fullmatch
-_is_nothing = re.compile(rb'|null|""|\[\s*+\]').fullmatch
+_NOTHING = rb'|null|""|\[\s*+\]'
+_is_nothing = re.compile(_NOTHING).fullmatch
 _is_empty_object = re.compile(rb"\{\s*+\}").fullmatch
-_is_minted = re.compile(b'"' + re.escape(signatures.SIGNATURE_PREFIX.encode())).match
+_is_odd_seal = re.compile(rb'"%b|(?:%b)\Z' % (re.escape(signatures.SIGNATURE_PREFIX.encode()), _NOTHING)).match
 _is_array, _is_object, _is_string = (re.compile(start).match for start in (rb"\[", rb"\{", b'"'))
 
 
@@ -159,8 +162,13 @@ def read_message(source: bytes | Raw) -> Message:
     blocks: tuple[Block, ...]
     if isinstance(content, str):
         blocks = (_BLANK_TEXT if content.isspace() else _PLAIN_TEXT,) if content else ()
+    elif len(content) != 1:
+        blocks = tuple([_digest(block) for block in content])
     else:
-        blocks = (_digest(content[0]),) if len(content) == 1 else tuple([_digest(block) for block in content])
+        blocks = (block := _digest(content[0]),)
+        # Half of an agent's messages are one plain result, of which there is nothing more to find out.
+        if block.traits in _PLAIN_RESULTS and wire.role == "user" and not (wire.output_config or wire.clear_at):
+            return Message("user", blocks, block.traits, (), (block.id,), False, False)
     traits = 0
     calls, answers = [], []
     for block in blocks:
@@ -242,8 +250,9 @@ def _digest(wire: _WireBlock) -> Block:
         block = _digest_result(wire)
     elif kind in ("thinking", "redacted_thinking"):
         seal = wire.signature if kind == "thinking" else wire.data
-        traits = m.UNSIGNED if _is_nothing(seal) else m.MINTED if _is_minted(seal) else 0
-        block = Block(kind, m.CONTENT | m.THINKING | traits, seal=zlib.crc32(seal))
+        block = Block(kind, _THOUGHT, seal=zlib.crc32(seal))
+        if _is_odd_seal(seal):
+            block.traits |= m.UNSIGNED if _is_nothing(seal) else m.MINTED
     elif kind in ("tool_addition", "tool_removal"):
         block = _digest_tool_change(wire)
     elif kind.endswith("_tool_use") and kind != "mcp_tool_use":

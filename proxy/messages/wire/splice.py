@@ -20,6 +20,7 @@ _MEMBER = re.compile(rb"\s*+[{,]\s*+(" + _STRING + rb')\s*+:\s*+("[^"\\]{0,80}+"
 _ITEM_LEAD = re.compile(rb"\s*+[\[,]\s*+")
 
 _BACKSLASH = ord("\\")  # `in` finds a number several times faster than one byte
+_COMMA = ord(",")
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 decode_items = msgspec.json.Decoder(list[Raw]).decode
@@ -68,9 +69,10 @@ def item_spans(source: bytes, position: int, items: Sequence[Raw]) -> list[tuple
     """Where each item lies, given the position of the `[` or `,` before the first."""
     spans = []
     for item in items:
-        lead = _ITEM_LEAD.match(source, position)
-        if lead is None or not source.startswith(item, start := lead.end()):
-            raise ValueError("the items are not at this position")
+        if source[position] != _COMMA or not source.startswith(item, start := position + 1):
+            lead = _ITEM_LEAD.match(source, position)
+            if lead is None or not source.startswith(item, start := lead.end()):
+                raise ValueError("the items are not at this position")
         position = start + len(item)
         spans.append((start, position))
     return spans
