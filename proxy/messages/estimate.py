@@ -16,8 +16,9 @@ _TOKENS_IN_A_PAGE = 2300  # The API reads both a page's text and a picture of it
 _MOST_PAGES = 600  # The API refuses more.
 _PDF_START = b"JVBERi"  # %PDF in base64
 _HOLDS_FILES = m.IMAGE | m.SOURCE
-# A file is a `data` field or a `data:` URL. Some encoders escape a slash, and some break the text into lines.
-_FILE_DATA = re.compile(rb'"data(?:"\s*+:\s*+"|:[\w./+-]++;base64,)((?:[A-Za-z0-9+/=]++|\\[/nr])++)"')
+# A file is a `data` field or a `data:` URL. Encoders may escape its /, + or =, or break the text into lines.
+_FILE_DATA = re.compile(rb'"data(?:"\s*+:\s*+"|:[\w./+-]++;base64,)((?:[A-Za-z0-9+/=]++|\\[/nr]|\\u00\w\w)++)"')
+_FILE_ELSEWHERE = re.compile(rb'"source"\s*+:\s*+\{\s*+"(?:url|file_id|type"\s*+:\s*+"(?:url|file))"')
 _SMALLEST_FILE = 1000
 
 
@@ -67,7 +68,8 @@ def _files_in(body: bytes, start: int, end: int) -> tuple[int, int]:
     """The tokens of the files that lie there, and the bytes that they take."""
     spans = [found.span(1) for found in _FILE_DATA.finditer(body, start, end)]
     files = [memoryview(body)[first:last] for first, last in spans if last - first >= _SMALLEST_FILE]
-    return sum(map(_file_tokens, files)), sum(map(len, files))
+    unseen = len(_FILE_ELSEWHERE.findall(body, start, end))
+    return sum(map(_file_tokens, files)) + _TOKENS_IN_AN_IMAGE * unseen, sum(map(len, files))
 
 
 def _file_tokens(data: memoryview) -> int:
@@ -76,6 +78,6 @@ def _file_tokens(data: memoryview) -> int:
         return _TOKENS_IN_AN_IMAGE
     try:
         pages = count_pages(binascii.a2b_base64(decode(b'"%b"' % bytes(data), type=str)))
-    except binascii.Error:
+    except ValueError:
         pages = 0
     return _TOKENS_IN_A_PAGE * min(max(pages, 1), _MOST_PAGES)

@@ -42,6 +42,19 @@ def test_a_pdf_counts_by_its_pages(block, pages):
         assert 0 < body_tokens(body) - 2300 * pages < 200
 
 
+@pytest.mark.parametrize(("character", "escape"), [(b"+", rb"\u002B"), (b"=", rb"\u003d")], ids=[".NET", "Gson"])
+def test_a_file_is_known_however_its_base64_is_escaped(character, escape):
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(PICTURE).decode()}
+    body = dump(ask(human({"type": "image", "source": source}, document(PAGE * 3)))).replace(character, escape)
+    assert 0 < demand_of(read_request(body)[0]).prompt_tokens - 1600 - 3 * 2300 < 200
+
+
+@pytest.mark.parametrize("source", [{"type": "url", "url": "https://a.example/b"}, {"file_id": "f", "type": "file"}])
+def test_a_file_that_is_not_in_the_request_counts_as_one_image(source):
+    body = dump(ask(human({"type": "image", "source": source}, {"type": "document", "source": source})))
+    assert 0 < demand_of(read_request(body)[0]).prompt_tokens - 2 * 1600 < 200
+
+
 async def test_a_translated_pdf_is_counted_alike(serve, upstream):
     proxy = await serve(upstream, config='providers.chat = {format = "openai-chat", base_url = "${UP}"}')
     counted = await proxy.post(ask(human(document(PAGE * 80)), model="chat/gpt"), "/v1/messages/count_tokens")
