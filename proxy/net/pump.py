@@ -131,9 +131,13 @@ class Deltas:
 @cython.final
 @cython.cclass
 class Decrypter:
-    """Gives the plain text of each read to `deliver`. If TLS raises an error, `stop` gets it with the text so far."""
+    """Gives the plain text of each read to `deliver`.
+
+    If TLS raises an error, or has a reply of its own to send, `stop` gets the text so far, with the error if any.
+    """
 
     _incoming: object
+    _outgoing: object
     _session: object
     _read: object
     _stop: object
@@ -141,8 +145,8 @@ class Decrypter:
     _deltas: Deltas
     _is_between_records: cython.bint
 
-    def __init__(self, incoming, session, stop):
-        self._incoming, self._stop = incoming, stop
+    def __init__(self, incoming, outgoing, session, stop):
+        self._incoming, self._outgoing, self._stop = incoming, outgoing, stop
         self._session = session._sslobj  # `SSLObject.read` only calls this one's, from a frame of Python
         self._read = type(self._session).read
 
@@ -160,6 +164,7 @@ class Decrypter:
         try:
             if self._is_between_records and _is_one_record(data, len(data)):
                 length: cython.Py_ssize_t = self._decrypt_record()
+                # A record that gave text was no message of TLS's own, so there is no reply to look for.
                 if self._deltas is not None and self._deltas.take(_plain, length):
                     return
                 pieces = [_plain[:length]]
@@ -174,7 +179,10 @@ class Decrypter:
             self._stop(pieces or [], error.with_traceback(None))
         else:
             self._is_between_records = True
-            self._deliver(b"".join(pieces))
+            if self._outgoing.pending:
+                self._stop(pieces, None)
+            else:
+                self._deliver(b"".join(pieces))
 
     @cython.cfunc
     def _decrypt_record(self) -> cython.Py_ssize_t:

@@ -7,6 +7,7 @@ connection lives, which made a stream cost 760 KB. With this one it costs 100.
 import asyncio
 import contextlib
 import ssl
+import threading
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -14,6 +15,20 @@ from proxy.net import compiled
 from proxy.net.sockets import last_words
 
 _RECORD = 16 * 1024  # A TLS record holds at most this much plain text.
+_SLICE = 8 * _RECORD
+
+
+class _Shared(threading.local):
+    """All of a loop's sessions encrypt into one buffer, since a buffer never shrinks.
+
+    So whatever calls a session must empty it before anything else runs, or the bytes would go to another peer.
+    """
+
+    def __init__(self) -> None:
+        self.outgoing = ssl.MemoryBIO()
+
+
+_shared = _Shared()
 
 
 class Tls(asyncio.Protocol, asyncio.Transport):
@@ -24,7 +39,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
     ) -> None:
         """With a host it is a client, and is begun with `start`. With none it is a listener's protocol."""
         self._above: asyncio.Protocol = above
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming, self._outgoing = ssl.MemoryBIO(), _shared.outgoing
         self._session = context.wrap_bio(self._incoming, self._outgoing, host is None, host, session)
         self._handshake: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
         self._error: Exception | None = None
@@ -63,7 +78,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
     def _use_pump(self) -> None:
         """Have the compiled twin of `data_received` take its place."""
         if compiled.pump is not None:
-            self._decrypter = compiled.pump.Decrypter(self._incoming, self._session, self._hand_up)
+            self._decrypter = compiled.pump.Decrypter(self._incoming, self._outgoing, self._session, self._hand_up)
             self._decrypter.deliver_to(self._above.data_received)
             self.data_received = self._decrypter.data_received  # type: ignore[method-assign]
             self._below.set_protocol(self)  # a transport looks the method up only when it is given a protocol
@@ -88,8 +103,7 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._hand_up(pieces, ending)
 
     def _hand_up(self, pieces: list[bytes], ending: ssl.SSLError | None) -> None:
-        if self._outgoing.pending:
-            self._send_pending()
+        self._send_pending()
         if pieces:
             self._above.data_received(b"".join(pieces))
         if isinstance(ending, ssl.SSLZeroReturnError):
@@ -124,15 +138,12 @@ class Tls(asyncio.Protocol, asyncio.Transport):
 
     def writelines(self, list_of_data: Iterable[Any]) -> None:
         records = []
-        # The public `write` only wraps this one, at a cost that adds up over a large body's records.
-        encrypt, take = self._session._sslobj.write, self._outgoing.read  # type: ignore[attr-defined]
         try:
             for data in list_of_data:
                 view = memoryview(data)
-                for start in range(0, len(view), _RECORD):
-                    # Records are encrypted one at a time, because the outgoing buffer never shrinks.
-                    encrypt(view[start : start + _RECORD])
-                    records.append(take())
+                while view:
+                    view = view[self._session.write(view[:_SLICE]) :]
+                    records.append(self._outgoing.read())
         except ssl.SSLError as error:
             self._fail(error.with_traceback(None))
         if not self._below.is_closing():
@@ -168,9 +179,12 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         self._below.abort()
 
     def _send_pending(self) -> None:
-        if self._outgoing.pending and not self._below.is_closing():
-            self._below.write(self._outgoing.read())
+        if self._outgoing.pending:
+            records = self._outgoing.read()
+            if not self._below.is_closing():
+                self._below.write(records)
 
     def _fail(self, error: Exception | None) -> None:
+        self._send_pending()  # an alert that tells the peer why
         self._error = self._error or error
         self._below.abort()

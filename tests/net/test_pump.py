@@ -156,23 +156,46 @@ async def test_several_deltas_chunks_or_records_in_one_read_take_the_pump(relay,
     assert leg.joiner.spend.output_characters - counted == sum(len(event) - DELTA_FRAMING for event in events)
 
 
-@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
-async def test_tls_records_are_all_delivered_wherever_reads_cut_them(relay, version):
-    authority, got = trustme.CA(), bytearray()
+async def shake_hands(got, version=ssl.TLSVersion.TLSv1_3, host="localhost"):
+    """Joins a `Tls` to a server in memory. Gives both, and the buffers that the server reads and writes."""
+    authority = trustme.CA()
     serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.issue_cert("localhost").configure_cert(serving)
     authority.configure_trust(trusting)
-    serving.maximum_version = version
+    serving.maximum_version, serving.verify_mode = version, ssl.CERT_OPTIONAL
+    serving.post_handshake_auth = trusting.post_handshake_auth = True
     to_server, from_server = ssl.MemoryBIO(), ssl.MemoryBIO()
     server = serving.wrap_bio(to_server, from_server, server_side=True)
-    tls = Tls(SimpleNamespace(connection_made=id, data_received=got.extend), trusting, "localhost")
-    starting = asyncio.create_task(tls.start(SimpleNamespace(write=to_server.write, is_closing=bool, set_protocol=id)))
+    tls = Tls(SimpleNamespace(connection_made=id, data_received=got.extend), trusting, host)
+    below = SimpleNamespace(write=to_server.write, is_closing=bool, set_protocol=id)
+    below.abort = lambda: tls.connection_lost(None)
+    starting = asyncio.create_task(tls.start(below))
     while not starting.done():
         await asyncio.sleep(0)
-        with contextlib.suppress(ssl.SSLWantReadError):
+        with contextlib.suppress(ssl.SSLError):
             server.do_handshake()
         if from_server.pending:
             tls.data_received(from_server.read())
+    await starting
+    return tls, server, to_server, from_server
+
+
+async def test_what_tls_says_by_itself_goes_to_its_own_peer(relay):
+    got = bytearray()
+    with pytest.raises(ssl.SSLCertVerificationError):  # this leaves an alert to send
+        await shake_hands(got, host="elsewhere")
+    tls, server, to_server, from_server = await shake_hands(got)
+    server.verify_client_post_handshake()
+    server.write(b"after a question")
+    assert not to_server.pending
+    tls.data_received(from_server.read())
+    assert got == b"after a question" and to_server.pending
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+async def test_tls_records_are_all_delivered_wherever_reads_cut_them(relay, version):
+    got = bytearray()
+    tls, server, _, from_server = await shake_hands(got, version)
     rng, sent = random.Random(0), b""
     for _ in range(300):
         for _ in range(rng.choice((1, 1, 2, 5))):
