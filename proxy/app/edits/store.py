@@ -67,6 +67,8 @@ def _edit_once(source: Source, path: Path, edit: Edit, check: Callable[[Config],
     folded = Folded(text.replace("\r\n", "\n"), key)
     edited = folded.unfold(edit(tomlkit.parse(folded.text), current))
     edited = edited.replace("\n", "\r\n") if "\r\n" in text else edited
+    if source.simulator and edited.count(source.simulator) > text.count(source.simulator):
+        raise ApiError(400, "baseUrl: is the stand-in that --simulate started, which must not replace the real one.")
     try:
         config = real.load(edited)
         check(config)

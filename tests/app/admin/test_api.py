@@ -153,3 +153,10 @@ async def test_explain_sends_nothing(proxy, upstream):
     report = (await proxy.admin("POST", "explain", dump(ask(human("", "Go"), model="alias")))).json
     assert (report["healthy"], report["target"], report["findings"][0]["rule"]) == (False, "home/m", "empty-content")
     assert not upstream.seen
+
+
+async def test_a_simulated_provider_that_is_written_back_does_not_replace_the_real_one(spawn):
+    proxy = await spawn("--simulate", config=(config := 'providers.real.base_url = "http://127.0.0.1:9"\n'))
+    got = await proxy.admin("PUT", "providers/real", (await proxy.admin("GET", "providers/real")).json)
+    assert got.status == 400 and b"--simulate" in got.body and proxy.config.read_text() == config
+    assert (await proxy.admin("PATCH", "providers/real", {"forwardAdvisorTool": True})).status == 200
