@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from proxy.app.process.system import listen
 from proxy.net import compiled
+from proxy.observe import stderr
 from proxy.simulator.server import Simulator
 from tests.support.claude import claude
 from tests.support.clouds import cloud_environment
@@ -23,6 +24,18 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """The log is written by a thread, so its last lines would reach the terminal once pytest stops capturing."""
+    try:
+        return (yield)
+    finally:
+        stderr.flush()
+
+
+pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True)
