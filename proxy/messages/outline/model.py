@@ -109,7 +109,7 @@ class Message(Struct, gc=False):
     # These are filled in on first use, and so are kept for the conversation's later turns.
     digest: Any = None  # for the cache diagnosis
     memo: Any = None  # its translation
-    files: tuple[int, int] | None = None  # how many it holds, and their bytes
+    files: tuple[int, int] | None = None  # its files' estimated tokens, and their bytes
     conversation: bytes = b""  # of a first message: the name that it gives its conversation
 
     @property

@@ -76,12 +76,12 @@ class ClientStream:
                 self.reply.flush()
 
     @property
-    def chunk_writer(self) -> Callable[[bytes], object] | None:
-        """Takes whole events that are framed as an HTTP chunk already, if this client's response is chunked."""
+    def takes_chunks(self) -> bool:
+        """Whether events that are framed as HTTP chunks already can go straight to this client's transport."""
         reply = self.reply
-        if self.form is Form.EVENTS and reply is not None and reply.is_chunked:
-            return None if reply.connection.transport.is_closing() else reply.connection.transport.write
-        return None
+        if self.form is not Form.EVENTS or reply is None:
+            return False
+        return reply.is_chunked and not reply.connection.transport.is_closing()
 
     @property
     def unsent(self) -> int:

@@ -1,7 +1,5 @@
 """Most reads of a stream are HTTP chunks that hold only deltas. They go around the HTTP parser and the joiner."""
 
-from collections.abc import Callable
-
 from proxy.messages.stream.usage import DELTA_FRAMING, LegUsage
 from proxy.net import compiled
 from proxy.net.upstream import Bypass, Connection
@@ -19,32 +17,26 @@ _CHUNK_SIZES = {b"%x" % size: size + 2 for size in range(4096)}
 class Shortcut(Bypass):
     """For an upstream that speaks the client's format. Sending a read on as it is saves 23% of a turn's CPU."""
 
-    __slots__ = ("_client", "_decoder", "_sent", "_usage", "_write")
+    __slots__ = ("_client", "_decoder", "_sent", "_transport", "_usage")
     _FRAMING = DELTA_FRAMING + len(b"ff\r\n\r\n")
 
-    def __init__(
-        self,
-        source: Connection,
-        write: Callable[[bytes], object],
-        client: ClientStream,
-        decoder: Decoder,
-        usage: LegUsage,
-    ) -> None:
+    def __init__(self, source: Connection, client: ClientStream, decoder: Decoder, usage: LegUsage) -> None:
         super().__init__(source)
-        self._write, self._client, self._decoder, self._usage = write, client, decoder, usage
+        assert client.reply is not None
+        self._transport = client.reply.connection.transport
+        self._client, self._decoder, self._usage = client, decoder, usage
         self._sent: list[bytes] = []
 
     @staticmethod
     def offer(source: Connection, client: ClientStream, decoder: Decoder, usage: LegUsage) -> "Shortcut | None":
         kind = _Reframing if decoder.reframes else Shortcut if compiled.pump is None else _Pumped
-        write = client.chunk_writer
-        return None if write is None else kind(source, write, client, decoder, usage)
+        return kind(source, client, decoder, usage) if client.takes_chunks else None
 
     def data_received(self, data: bytes) -> None:
         size = len(data)
         rest = data.removeprefix(_STARTS[size]) if size < _LONGEST_READ else data
         if len(rest) < size and rest.partition(b"\n")[2] == b"\n\r\n":
-            self._write(data)
+            self._transport.write(data)
             self._sent.append(data)  # where it is kept, its framing reads as an unknown field and a blank line
         else:
             self.decline(data)
@@ -69,17 +61,10 @@ class _Pumped(Shortcut):
 
     __slots__ = ("_deltas", "data_received")
 
-    def __init__(
-        self,
-        source: Connection,
-        write: Callable[[bytes], object],
-        client: ClientStream,
-        decoder: Decoder,
-        usage: LegUsage,
-    ) -> None:
-        super().__init__(source, write, client, decoder, usage)
-        assert compiled.pump is not None and client.reply is not None
-        self._deltas = compiled.pump.Deltas(client.reply.connection.transport, source.data_received)
+    def __init__(self, source: Connection, client: ClientStream, decoder: Decoder, usage: LegUsage) -> None:
+        super().__init__(source, client, decoder, usage)
+        assert compiled.pump is not None
+        self._deltas = compiled.pump.Deltas(self._transport, source.data_received)
         self.data_received = self._deltas.data_received  # type: ignore[method-assign]
 
     def _collect(self) -> tuple[bytes, int]:
@@ -94,7 +79,7 @@ class _Reframing(Shortcut):
     def data_received(self, data: bytes) -> None:
         size, _, rest = data.partition(b"\r\n")
         if _CHUNK_SIZES.get(size) == len(rest) and (event := self._decoder.decode_one_delta(rest[:-2])):
-            self._write(b"%x\r\n%b\r\n" % (len(event), event))
+            self._transport.write(b"%x\r\n%b\r\n" % (len(event), event))
             self._sent.append(event)
         else:
             self.decline(data)
