@@ -43,7 +43,7 @@ class Leg:
     _shortcut: Shortcut | None = None
     _backlog: Iterator[bytes] | None = None  # the events of a whole answer that are yet to be delivered
     _is_events = False
-    _peeks = False  # the commit waits a moment for the first event, in case that is an error
+    _peeks = False  # the commit waits for the first event, in case that is an error
     _uncounted, _is_counted = 0, False
     _moved = _withheld_since = 0.0
 
@@ -156,12 +156,10 @@ class Leg:
             self._moved = now
         elif now - self._moved > (patience := settings.upstream_timeout_seconds):
             connection.abort(UpstreamError("timeout", f"sent nothing for {patience:g} s"))
-        elif self._peeks:
-            self._commit()
         elif self._is_events and joiner and joiner.is_ended:
             connection.abort()  # the message is whole, and the upstream will not end its response
-        if not self.is_committed and self._streams and self._decoder.withheld:
-            # The model is writing what cannot be passed on yet. A load balancer would cut a client that got no ping.
+        if not self.is_committed and (self._peeks or (self._streams and self._decoder.withheld)):
+            # Nothing can be passed on yet, and a load balancer would cut a client that got no ping.
             self._withheld_since = self._withheld_since or now
             if now - self._withheld_since >= settings.ping_seconds:
                 self._commit()

@@ -171,7 +171,15 @@ async def test_a_throttle_in_the_first_frame_gets_its_status(proxy, upstream):
     assert got.status == 429 and got.json["error"]["type"] == "rate_limit_error"
 
 
-async def test_the_head_does_not_wait_long_for_the_first_frame(proxy, upstream):
+async def test_a_throttle_that_comes_late_in_the_first_frame_still_gets_its_status(proxy, upstream):
+    head, *rest = binary([exception_frame("throttlingException", "Slow down.")])
+    upstream.will([head, later := asyncio.Event(), *rest])
+    asyncio.get_running_loop().call_later(1.2, later.set)
+    assert (await proxy.post(ask(model=AWS, stream=True))).status == 429
+
+
+async def test_the_head_waits_for_the_first_frame_only_until_a_ping_is_due(serve, upstream):
+    proxy = await serve(upstream, config=BEDROCK + KEY, ping_seconds=0.1)
     head, *rest = binary(FRAMES)
     upstream.will([head, heard := asyncio.Event(), *rest])
     async with proxy.open(ask(model=AWS, stream=True)) as response:
