@@ -6,8 +6,6 @@ from proxy.money.prices import Price, Prices
 from proxy.money.units import nanos
 from proxy.money.usage import Pass, Usage
 
-_MOST_STATED_USD = 1e6  # keeps a host's nonsense within the ledger's integers
-
 
 class CacheUse(Struct, gc=False):
     """What a turn found in the prompt cache, and what it left there."""
@@ -44,7 +42,7 @@ class Bill(Struct, gc=False):
             amount = price.cost(one) if one.is_billed else 0
             if not price.is_guess:
                 one.cost = amount
-            elif stated is not None and stated <= _MOST_STATED_USD:
+            elif stated is not None:
                 amount = one.cost = nanos(stated)
                 stated = 0
             else:

@@ -186,7 +186,8 @@ def plain_name(model: str) -> str:
     name = found[1] if found else model
     if not name.startswith("claude"):
         return name
-    name = name.replace(".", "-").removesuffix("-0").removesuffix("-v2")
+    # OpenRouter puts a way of routing, such as `:nitro`, after a colon.
+    name = name.partition(":")[0].replace(".", "-").removesuffix("-0").removesuffix("-v2")
     if (parts := _CLAUDE.fullmatch(name)) is None:
         return name
     family, version = parts[1] or parts[4], parts[2] or parts[3]

@@ -10,6 +10,7 @@ from proxy.messages.stream.message import Json, as_object
 from proxy.messages.stream.usage import ADVISOR_ITERATION, LegUsage
 
 MOST_TOKENS = 10**9  # in one count; this keeps an upstream's nonsense within the ledger's integers
+_MOST_STATED_USD = 1e6  # for the same reason
 # A refusal before any output is free, except in these categories.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _FEWEST_LOST, _SMALLEST_SHARE = 1024, 0.05
@@ -89,6 +90,8 @@ class _Said(Struct, gc=False):
     service_tier: _Word = None
     inference_geo: _Word = None
     iterations: list[Any] | None = None
+    cost: Annotated[float, Meta(ge=0, le=_MOST_STATED_USD)] | None = None  # what a gateway says that it charged
+    is_byok: Any = None  # On the user's own key, OpenRouter's `cost` is only its fee.
 
 
 def read_usage(leg: LegUsage) -> Usage:
@@ -116,7 +119,7 @@ def read_usage(leg: LegUsage) -> Usage:
         leg.has_output or leg.is_final,
         leg.is_advisor,
         (said.speed, said.service_tier, said.inference_geo),
-        leg.billing.get("cost") if leg.billing else None,
+        None if said.is_byok else said.cost,
         leg.target_model,
         leg.sent_model,
         leg.message_id,

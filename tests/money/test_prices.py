@@ -111,6 +111,12 @@ def test_a_hosts_stated_cost_stands_in_for_a_missing_price_only():
     total = billed("llama", used(1000, 1000), billing={"cost": 0.002})
     assert (total.cost, total.unpriced, total.is_estimated) == (2_000_000, 0, False)
     assert millionths(SONNET, used(1000), billing={"cost": 0.002}) == 3000
+    assert all(billed("llama", used(1000, cost=float(odd))).is_estimated for odd in ("nan", "inf"))
+
+
+def test_a_gateways_variant_of_a_claude_model_has_that_models_price():
+    total = billed("anthropic/claude-haiku-4.5:nitro", used(1000))
+    assert (total.cost, total.is_estimated) == (1_000_000, False)
 
 
 @pytest.mark.parametrize(

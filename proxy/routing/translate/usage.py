@@ -2,8 +2,6 @@
 
 from proxy.messages.stream.message import Json, as_object
 
-_HIGHEST_COST = 1e9  # this also keeps out infinity and NaN
-
 
 def translate_usage(usage: Json, *, writes_for_an_hour: bool = False) -> Json:
     """Translate either format's usage. Its prompt count includes cached tokens; Anthropic's input count does not."""
@@ -23,14 +21,6 @@ def translate_usage(usage: Json, *, writes_for_an_hour: bool = False) -> Json:
     if written and writes_for_an_hour:
         translated["cache_creation"] = {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": written}
     return translated
-
-
-def stated_cost(usage: Json) -> float | None:
-    """What the host says that it charged, in dollars. On the user's own key, OpenRouter states only its fee."""
-    cost = usage.get("cost")
-    if isinstance(cost, bool) or not isinstance(cost, int | float) or usage.get("is_byok"):
-        return None
-    return float(cost) if 0 <= cost <= _HIGHEST_COST else None
 
 
 def _count(*spellings: object) -> int:

@@ -12,7 +12,7 @@ from proxy.routing.translate.chunks import ends_in_half, read_chunk, read_sound_
 from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.parts import shorten
 from proxy.routing.translate.stops import Stops
-from proxy.routing.translate.usage import stated_cost, translate_usage
+from proxy.routing.translate.usage import translate_usage
 
 _DELTA = (
     b"event: content_block_delta\n"
@@ -86,7 +86,7 @@ class Translator:
 
     def feed(self, data: bytes) -> bytes:
         for payload in each_data(self._buffer.feed(data)):
-            if self._half and payload:
+            if self._half and payload and self.continuation(payload) != "":
                 (earlier, payload), self._half = rejoin(self._half, payload), b""
                 self._on_odd_payload(earlier)
             if self._is_finished:
@@ -120,9 +120,10 @@ class Translator:
         if (tier := answer.get("service_tier")) and isinstance(tier, str):
             self.billing["service_tier"] = tier
         if usage and (reported := as_object(usage)):
-            self.usage = translate_usage(reported, writes_for_an_hour=self._writes_for_an_hour)
-            if (cost := stated_cost(reported)) is not None:
-                self.billing["cost"] = cost
+            counts = translate_usage(reported, writes_for_an_hour=self._writes_for_an_hour)
+            self.usage = self.usage if counts == _NO_USAGE else counts  # Some servers pad later chunks with zeros.
+            if reported.get("cost") is not None:
+                self.billing |= {"cost": reported["cost"], "is_byok": reported.get("is_byok")}
 
     def start(self) -> None:
         if self._is_started:

@@ -48,18 +48,29 @@ def test_counts(more, counts):
     assert heard({"usage": usage, "choices": [text | {"usage": {"prompt_tokens": 1}}]})[0] == counts
 
 
-@pytest.mark.parametrize(
-    ("more", "cost"),
-    [
-        ({"cost": 0.25}, 0.25),
-        ({"cost": 0}, 0),
-        ({"cost": 0.25, "is_byok": True}, None),
-        *(({"cost": odd}, None) for odd in (-1, True, "1", float("nan"), float("inf"), 10**400)),
-    ],
-)
-def test_a_stated_cost_is_kept_only_if_it_is_the_whole_charge(more, cost):
-    counts, billing = heard({"usage": {"prompt_tokens": 1} | more})
-    assert counts == [1, 0, 0] and billing.get("cost") == cost
+STATED = [
+    ({"cost": 0.25}, 0.25),
+    ({"cost": 0}, 0),
+    ({"cost": 0.25, "is_byok": True}, None),
+    *(({"cost": odd}, None) for odd in (-1, True, "1", 1e300, 10**400)),
+]
+
+
+@pytest.mark.parametrize("config", [CHAT, '[providers.p]\nbase_url = "${UP}"\n'])
+async def test_a_stated_cost_is_billed_only_if_it_is_the_whole_charge(serve, upstream, config):
+    proxy = await serve(upstream, config=config)
+    for more, cost in STATED:
+        usage = {"input_tokens": 1, "output_tokens": 1} | more
+        answer = {"model": "acme", "content": [], "choices": [{"message": {"content": "OK"}}], "usage": usage}
+        upstream.will(whole(answer | {"stop_reason": "end_turn"}))
+        await proxy.post(ask(model="acme"))
+        (row,) = await proxy.logged()
+        assert (row.get("costUsd", 0), row.get("estimated", False)) == (cost or 0, cost is None), more
+
+
+def test_a_last_chunk_of_zeros_does_not_erase_the_counts():
+    choice = {"delta": {}, "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+    assert heard({"choices": [choice]}, {"usage": {"prompt_tokens": 0, "completion_tokens": 0}})[0] == [100, 0, 10]
 
 
 def test_the_tier_that_served_the_answer_is_kept():
