@@ -107,13 +107,13 @@ class ResponsesTranslator(Translator):
 
     def _stream(self, item: Item) -> None:
         """Each item gets a block of its own. Thinking stays open for a message, whose phase it may have to carry."""
-        if not item.is_streamed and (item.kind == "reasoning" or self._open == b"text"):
+        if not item.is_said and (item.kind == "reasoning" or self._open == b"text"):
             self.close_block()
-        item.is_streamed, self._current = True, item
+        item.is_said, self._current = True, item
 
     def _finish_item(self, item: Item, whole: Json) -> None:
         """Say what its deltas have not. Only a finished item has its whole arguments and its encrypted reasoning."""
-        parts = [] if item.is_streamed else list(map(as_object, as_list(whole.get("summary") or whole.get("content"))))
+        parts = [] if item.is_said else list(map(as_object, as_list(whole.get("summary") or whole.get("content"))))
         item.is_finished, self._current = True, Item("")
         if item.kind == _CALL:
             streamed, item.arguments = "".join(item.arguments), []
@@ -126,10 +126,11 @@ class ResponsesTranslator(Translator):
                 self.is_refusal |= bool(part.get("refusal"))
                 self._say(part.get("text") or part.get("refusal"))
             self._phase = ""
+            item.is_said |= any(part.get("text") or part.get("refusal") for part in parts)
             self.close_block()
         elif item.kind == "reasoning":
             # Its block stays open, to take the phase of a message that may follow. A block carries one payload.
-            if not item.is_streamed or self.reasoning.payload:
+            if not item.is_said or self.reasoning.payload:
                 self.close_block()
             if parts or whole.get("encrypted_content"):
                 self.thinking("\n\n".join(str(part.get("text", "")) for part in parts))
@@ -148,7 +149,7 @@ class ResponsesTranslator(Translator):
     def _on_ending(self, response: Json) -> None:
         """Some servers show an item only here, and some never finish one."""
         for item, whole in self._items.pair(list(map(as_object, as_list(response.get("output"))))):
-            if not item.is_finished:
+            if not item.is_finished or (item.kind == "message" and not item.is_said):
                 self._finish_item(item, whole)
         for item in self._items.all:
             if not item.is_finished and item.opening:

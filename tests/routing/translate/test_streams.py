@@ -15,6 +15,7 @@ EMOJI = "\N{SPOOL OF THREAD}"
 BYTES = EMOJI.encode()
 SPLITS = [
     (rb"\ud83e", rb"\uddf5"),
+    (rb"\ud83e", b"", rb"\uddf5"),
     (BYTES[:1], BYTES[1:]),
     (BYTES[:3], BYTES[3:]),
     (BYTES[:1], BYTES[1:2], BYTES[2:]),
@@ -129,6 +130,12 @@ EVERYTHING = "think 1think 2", ["seal 1", "seal 2"], "say 1say 2", [1, 2]
 def test_each_item_is_said_once(finishing, names, streamed):
     items = responses_stream(ITEMS, finishing=finishing, names=names, streamed=streamed)
     assert said(items) == EVERYTHING
+
+
+def test_a_message_that_finishes_empty_takes_its_text_from_the_final_output():
+    item = says(1)[0]
+    done = {"type": "response.output_item.done", "item": item | {"content": []}}
+    assert said(openai_stream(done, {"type": "response.completed", "response": {"output": [item]}}))[2] == "say 1"
 
 
 def test_a_call_that_is_never_finished_or_listed_still_goes_out():
