@@ -36,6 +36,8 @@ def refused_documents(draft: Draft, error: str) -> list[str]:
         return faulty
     if path := _PATH.search(error):
         places = _places(draft, int(path[1]))
+        if not any(pdf[0] in places for pdf in pdfs):  # A gateway may count each message as a turn.
+            places = {place: place[1] for place, _, _ in pdfs if place[0] == int(path[1])}
         pdfs = [pdf for pdf in pdfs if pdf[0] in places] or pdfs
         pdfs = [pdf for pdf in pdfs if places.get(pdf[0]) == int(path[2])] or pdfs
         pdfs = [pdf for pdf in pdfs if str(pdf[1]) == path[3]] or pdfs
