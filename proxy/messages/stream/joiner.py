@@ -147,6 +147,8 @@ class Joiner:
         if kind == "message_delta":
             return self._on_message_delta(event, raw)
         if kind == "message_stop":
+            if len(event) > 1:
+                self.spend.note_stop(event)
             return self._on_message_stop(raw)
         if kind == "error" or (kind is None and event_name(raw) == "error"):
             self.is_ended, self.is_held = True, False

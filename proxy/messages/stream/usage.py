@@ -8,6 +8,11 @@ from proxy.messages.stream.message import Json, as_object, merge_usage
 
 COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _OF_THE_INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "iterations")
+# The API's names for the cache counts, and their names in Bedrock's invocation metrics.
+_CACHE_COUNTS = {
+    "cache_read_input_tokens": "cacheReadInputTokenCount",
+    "cache_creation_input_tokens": "cacheWriteInputTokenCount",
+}
 ADVISOR_ITERATION = "advisor_message"
 DELTA_FRAMING = 115  # the bytes of a delta event that are not its text, roughly
 
@@ -41,6 +46,15 @@ class LegUsage(Struct):
         if 0 in usage.values() and not any(map(usage.get, _OF_THE_INPUT)) and self.opening:
             usage = {name: value for name, value in usage.items() if name not in (*_OF_THE_INPUT, "cache_creation")}
         merge_usage(self.usage, usage)
+
+    def note_stop(self, event: Json) -> None:
+        """Bedrock may give the cache counts only in `message_stop`, whichever route or gateway its events come by."""
+        if any(map(self.usage.get, _CACHE_COUNTS)):
+            return
+        usage, metrics = as_object(event.get("usage")), as_object(event.get("amazon-bedrock-invocationMetrics"))
+        counts = {name: usage.get(name) or metrics.get(metric) for name, metric in _CACHE_COUNTS.items()}
+        if any(counts.values()):
+            merge_usage(self.usage, counts | {"cache_creation": usage.get("cache_creation")})
 
     def note_block(self, block: Json) -> None:
         if block.get("type") == "fallback":

@@ -8,7 +8,7 @@ import msgspec
 from proxy.messages.errors import ApiError
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Lessons
-from proxy.messages.stream.message import Json, as_object
+from proxy.messages.stream.message import as_object
 from proxy.messages.wire import sse
 from proxy.messages.wire.eventstream import FrameReader
 from proxy.messages.wire.headers import Caller
@@ -23,11 +23,6 @@ from proxy.routing.providers.model_ids import path_segment, without_geography
 _VERSION = b'"bedrock-2023-05-31"'
 _DELTA = b'{"type":"content_block_delta"'
 _EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)
-# The API's names for the cache counts, and their names in Bedrock's invocation metrics.
-_CACHE_COUNTS = {
-    "cache_read_input_tokens": "cacheReadInputTokenCount",
-    "cache_creation_input_tokens": "cacheWriteInputTokenCount",
-}
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -45,7 +40,7 @@ class Frames(CloudDecoder):
     def __init__(self, provider: str, limit: int, cloud: Cloud | None = None) -> None:
         super().__init__(cloud)
         self._provider, self._reader = provider, FrameReader(limit)
-        self._has_failed = self._has_cache_counts = False
+        self._has_failed = False
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"application/vnd.amazon.eventstream")
@@ -91,22 +86,7 @@ class Frames(CloudDecoder):
         if (event := read_object(data)) is None:
             raise ValueError
         name = event.get("type")
-        if name in ("message_start", "message_delta"):
-            usage = as_object(as_object(event.get("message", event)).get("usage"))
-            self._has_cache_counts |= any(map(usage.get, _CACHE_COUNTS))
-        elif name == "message_stop" and not self._has_cache_counts:
-            self.billing = _late_cache_counts(event) or None
         return sse.frame(name, data) if isinstance(name, str) and _EVENT_NAME.fullmatch(name) else b""
-
-
-def _late_cache_counts(stop: Json) -> Json:
-    """Bedrock may give these only in `message_stop`, where nothing else looks for usage."""
-    usage, metrics = as_object(stop.get("usage")), as_object(stop.get("amazon-bedrock-invocationMetrics"))
-    given = {name: usage.get(name) or metrics.get(metric) for name, metric in _CACHE_COUNTS.items()}
-    counts: Json = {name: count for name, count in given.items() if type(count) is int and count > 0}
-    if counts and (by_lifetime := as_object(usage.get("cache_creation"))):
-        counts["cache_creation"] = by_lifetime
-    return counts
 
 
 class Bedrock(Cloud):

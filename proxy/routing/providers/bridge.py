@@ -60,8 +60,12 @@ _ESSENTIAL = frozenset(
         *("messages.role", "messages.content", "tools.name", "tools.input_schema", "tools.defer_loading"),
     )
 )
+# These fields go only if an error names them.
 _USUAL = frozenset(
-    ("metadata", "temperature", "top_p", "top_k", "output_config", "context_management", "cache_control")
+    (
+        *("metadata", "temperature", "top_p", "top_k", "output_config", "context_management", "cache_control"),
+        "user_profile_id",
+    )
 )
 _REFUSED_PATH = re.compile(r"(?<![\w.-])([\w.-]{1,200}): Extra inputs are not permitted")
 _REFUSED_BETA = r"(?i:invalid beta flag)|Unexpected value.*anthropic-beta"
@@ -94,12 +98,13 @@ def _optional_betas(draft: Draft) -> list[str]:
 
 def leave_out(draft: Draft, betas: Collection[str], fields: Iterable[str] = ()) -> bool:
     """Remove these betas and fields, and say whether any was there. A beta may be named without its date."""
-    refused = {beta for beta in _optional_betas(draft) if beta in betas or _family(beta) in betas}
+    optional = _optional_betas(draft)
+    refused = {beta for beta in optional if beta in betas or _family(beta) in betas}
     gone = {_FIELDS.get(_family(beta)) for beta in refused}
     removed = [name for name in sorted({*filter(None, gone), *fields}) if _remove(draft, name, fields)]
-    before = draft.betas
-    draft.betas = tuple(beta for beta in before if beta not in refused and _FIELDS.get(_family(beta)) not in removed)
-    return bool(removed) or draft.betas != before
+    refused.update(beta for beta in optional if removed and _FIELDS.get(_family(beta)) in removed)
+    draft.betas = tuple(beta for beta in draft.betas if beta not in refused)
+    return bool(removed or refused)
 
 
 def _remove(draft: Draft, name: str, refused: Iterable[str]) -> bool:

@@ -121,4 +121,4 @@ def _question(ask: Ask, so_far: Json, route: Route, allowance: Allowance) -> Ask
         read_object(ask.outline.body) or {"messages": []}, so_far["content"], route.name, allowance
     )
     betas = tuple(beta for beta in ask.betas if beta.startswith(_BETAS_OF_A_QUESTION))
-    return Ask(body, *read_request(body), betas, ask.scope, route.lane)
+    return Ask(body, *read_request(body), betas, ask.scope, route.lane, user_profile=ask.user_profile)

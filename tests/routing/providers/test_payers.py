@@ -5,13 +5,12 @@ import pytest
 
 from proxy.app.cli.check import check
 from proxy.config.problems import ConfigError
-from proxy.routing.providers.bedrock import Frames
 from proxy.routing.providers.credentials import credential_for
-from proxy.simulator.messages import events
-from tests.support.blocks import ADVISOR_TOOL, OPUS, SONNET, ask, dump, human, kinds
+from proxy.simulator.messages import event, events
+from tests.support.blocks import ADVISOR_TOOL, OPUS, SONNET, ask, human, kinds
 from tests.support.clouds import AWS_KEYS, BEDROCK, BOTH, KEY, VERTEX
 from tests.support.events import chat_stream, message, parse, stream
-from tests.support.frames import aws_refuses, event_frame, framed
+from tests.support.frames import aws_refuses, binary, framed
 from tests.support.mending import sent, table_for
 from tests.support.upstream import refuses, sse
 
@@ -113,6 +112,28 @@ async def test_a_clouds_refusal_of_an_essential_field_or_its_beta_is_passed_on(s
     assert [received.refusal is not None for received in simulator.received] == [True, True]
 
 
+@pytest.mark.parametrize("words", ["invalid beta flag", "context_management: Extra inputs are not permitted"])
+async def test_a_summary_keeps_its_beta_when_context_editing_is_refused(serve, upstream, words):
+    proxy, betas = await serve(upstream, config=BEDROCK + KEY), "compact-2026-09-04,context-management-2025-06-27"
+    upstream.will(aws_refuses(400, "ValidationException", words))
+    await proxy.post(ask(compaction={}, context_management={"edits": []}), anthropic_beta=betas)
+    assert upstream.seen[1].json.get("anthropic_beta") == ["compact-2026-09-04"]
+
+
+async def test_the_last_resend_keeps_the_users_profile(serve, upstream):
+    proxy = await serve(upstream, config=GATEWAY)
+    upstream.will(*(refuses(400, f"{name}: Extra inputs are not permitted") for name in ("novel", "newer")))
+    await proxy.post(ask(novel=1, newer=2, newest=3, user_profile_id="uprof_1"))
+    assert upstream.seen[2].json == ask(user_profile_id="uprof_1")
+
+
+async def test_a_consultation_at_bedrock_names_the_users_profile(serve, simulator):
+    config = f'advisor = {{mode = "always", model = "aws/{OPUS}"}}\n{BEDROCK}{KEY}'
+    proxy = await serve(simulator, config=config)
+    await proxy.post(ask(human("[sim: advisor]"), tools=[ADVISOR_TOOL]), anthropic_user_profile_id="uprof_1")
+    assert [b'"user_profile_id":"uprof_1"' in received.body for received in simulator.received] == [True] * 3
+
+
 async def test_a_model_with_no_profile_in_the_geography_is_not_sent_elsewhere_unasked(serve, simulator):
     singapore = BEDROCK.replace("us-east-1", "ap-southeast-1") + KEY
     got = await (await serve(simulator, config=singapore)).post(ask(model=SONNET))
@@ -185,18 +206,22 @@ METRICS = {"amazon-bedrock-invocationMetrics": {"cacheReadInputTokenCount": 900,
 
 
 @pytest.mark.parametrize("stop", [{"usage": COUNTS}, METRICS])
-@pytest.mark.parametrize(("earlier", "billing"), [(0, COUNTS), (7, None)])
-def test_cache_counts_in_bedrocks_last_frame_count_if_no_earlier_one_had_any(stop, earlier, billing):
-    decoder = Frames("p", 10_000)
-    *frames, _ = framed(stream("OK", cache_read_input_tokens=earlier))
-    decoder.feed(b"".join([*frames, event_frame(dump({"type": "message_stop"} | stop))]))
-    assert decoder.billing == billing
+@pytest.mark.parametrize(("earlier", "billed"), [(0, (900, 50)), (7, (7, None))])
+@pytest.mark.parametrize("config", [BEDROCK + KEY, GATEWAY])
+async def test_cache_counts_in_the_last_event_are_billed_if_no_earlier_one_had_any(
+    serve, upstream, config, stop, earlier, billed
+):
+    proxy = await serve(upstream, config=config)
+    answer = [*stream("OK", cache_read_input_tokens=earlier)[:-1], event("message_stop", **stop)]
+    upstream.will(sse(answer) if config == GATEWAY else binary(framed(answer)))
+    await proxy.post(ask(stream=True))
+    counts = (await proxy.logged())[0]["usage"][0]["counts"]
+    assert (counts.get("cache_read"), counts.get("cache_write")) == billed
 
 
 def test_the_simulator_can_hold_back_cache_counts_or_close_with_zeros():
-    decoder = Frames("p", 10_000)
-    decoder.feed(b"".join(framed(events(message("OK", **COUNTS), ["late"]))))
-    assert decoder.billing == COUNTS
+    *earlier, stop = events(message("OK", **COUNTS), ["late"])
+    assert b"cache" not in b"".join(earlier) and parse(stop)[0]["usage"].items() >= COUNTS.items()
     first, *_, closing, _ = parse(b"".join(events(message("OK"), ["zeros"])))
     assert (first["message"]["usage"]["input_tokens"], closing["usage"]) == (
         50,
