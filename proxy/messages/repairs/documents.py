@@ -64,8 +64,9 @@ def _is_pdf(block: Block) -> bool:
 
 
 def _places(draft: Draft, turn: int) -> dict[Place, int]:
-    """Each block of a turn, with its number there. An error's path counts neighbours of one role as one turn."""
-    for number, (_, messages) in enumerate(groupby(enumerate(draft.messages), lambda pair: pair[1].role)):
+    """Each block of a turn, with its number there. In an error's path, a turn lasts until the other side speaks."""
+    turns = groupby(enumerate(draft.messages), lambda pair: pair[1].role == "assistant")
+    for number, (_, messages) in enumerate(turns):
         if number == turn:
             places = [(index, at) for index, message in messages for at in range(len(message.blocks))]
             return {place: at for at, place in enumerate(places)}

@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.support.blocks import DOCUMENT, ask, dump, human, marked, model, tool_result, tool_use
+from tests.support.blocks import DOCUMENT, OPUS, ask, dump, human, marked, model, notice, tool_result, tool_use
 from tests.support.mending import healed, sent
 
 
@@ -43,6 +43,15 @@ def test_a_pdf_that_looks_sound_is_found_by_the_errors_path_in_merged_turns():
 def test_a_path_that_counts_each_message_finds_the_pdf_too():
     bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.3.content.0.pdf.source.base64.data: "
     request = ask(human(EARLIER), human("More"), model("OK"), human(bad), model("OK"), human(LATER))
+    accepted, _, resends = healed(
+        request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
+    )
+    assert resends == 1 and holds(accepted, EARLIER) and holds(accepted, LATER)
+
+
+def test_the_path_counts_a_system_message_with_the_turn_before_it():
+    bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.2.content.0.pdf.source.base64.data: "
+    request = ask(human(EARLIER), notice("Note"), model("OK"), human(bad), model("OK"), human(LATER), model=OPUS)
     accepted, _, resends = healed(
         request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
     )
