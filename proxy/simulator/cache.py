@@ -53,12 +53,15 @@ def _prompt(transcript: Transcript) -> Iterator[tuple[str, str, Json]]:
     request, model = transcript.request, Model(transcript.model)
     thinking, output = request.get("thinking") or {}, request.get("output_config") or {}
     speed = request.get("speed") or "standard"
-    for block in transcript.preamble():
-        yield (speed if block.get("type") == "text" else ""), "", block
     blocks = [(turn.role, block) for turn in transcript.turns for block in turn.blocks]
+    switches = (part.get("citations") for _, block in blocks for part in (block, *_parts(block)))
+    cites = any(isinstance(switch, dict) and switch.get("enabled") for switch in switches)
+    for block in transcript.preamble():
+        yield (f"{speed} {cites}" if block.get("type") == "text" else ""), "", block
     has_images = any(block.get("type") == "image" for _, block in blocks)  # one in a tool's result changes nothing
     settings = (
         speed,
+        cites,
         request.get("tool_choice") or {"type": "auto"},
         thinking.get("type") or model.usual_thinking,
         thinking.get("budget_tokens"),

@@ -2,7 +2,7 @@ import pytest
 
 from proxy.simulator.cache import PromptCache
 from proxy.simulator.transcript import Transcript
-from tests.support.blocks import human, marked, model, picture, png, say, tool_result, tool_use
+from tests.support.blocks import DOCUMENT, human, marked, model, picture, png, say, tool_result, tool_use
 from tests.support.turns import step
 
 SYSTEM = [marked(say("Be careful. " * 400), "1h")]
@@ -69,3 +69,11 @@ def test_a_stated_default_and_an_image_in_a_result_change_nothing():
     start, image = [human("Step 0"), model(tool_use())], picture(png())
     assert reads_it_all(messages=[*start, human(marked(tool_result(content=[image])))])
     assert not reads_it_all(messages=[*start, human(tool_result(), marked(image))])
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_switching_citations_on_loses_the_system_prompt(is_enabled):
+    cache, document = Cache(), DOCUMENT | {"citations": {"enabled": is_enabled}}
+    cached = sum(cache.use())
+    read, _, _ = cache.use(messages=[human("Step 0"), model("OK"), human(marked(document))])
+    assert read == (0 if is_enabled else cached)
