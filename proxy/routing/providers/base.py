@@ -44,6 +44,7 @@ class Decoder:
     # `cost` is what the host says that it charged, in dollars.
     billing: Json | None = None
     withheld = 0  # characters of output that have come and are in no event, such as a tool call that is not yet whole
+    is_writing = False  # The model is at work on output that is in no event yet, such as reasoning with no summary.
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"text/event-stream")

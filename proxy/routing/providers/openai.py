@@ -54,6 +54,10 @@ class _Translating(Decoder):
     def withheld(self) -> int:  # type: ignore[override]
         return self._translator.withheld
 
+    @property
+    def is_writing(self) -> bool:  # type: ignore[override]
+        return bool(self._translator.held_back or self.withheld)
+
     def headers(self, headers: Headers) -> Headers:
         return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
 

@@ -52,7 +52,7 @@ class Translator:
         self._open = b""
         self._plain_delta = b""  # the template of the open block's deltas, unless stop sequences must be looked for
         self._call_ids: set[str] = set()
-        self._held_back = 0
+        self.held_back = 0  # bytes that were kept until their block was whole
         self._unsent = 0  # characters of calls that are not yet whole, and of output after an early ending
         self._half = b""  # a chunk that ends inside a character, and waits for the next
         self._is_started = self._is_finished = False
@@ -155,8 +155,8 @@ class Translator:
 
     def hold_back(self, size: int) -> None:
         """Account for input that is kept until its block is whole."""
-        self._held_back += size
-        if self._held_back > self._limit:
+        self.held_back += size
+        if self.held_back > self._limit:
             raise EventTooLargeError
 
     def call(self, call_id: object, name: str, arguments: str, signature: str = "") -> None:

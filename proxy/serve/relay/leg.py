@@ -158,7 +158,7 @@ class Leg:
             connection.abort(UpstreamError("timeout", f"sent nothing for {patience:g} s"))
         elif self._is_events and joiner and joiner.is_ended:
             connection.abort()  # the message is whole, and the upstream will not end its response
-        if not self.is_committed and (self._peeks or (self._streams and self._decoder.withheld)):
+        if not self.is_committed and (self._peeks or (self._streams and self._decoder.is_writing)):
             # Nothing can be passed on yet, and a load balancer would cut a client that got no ping.
             self._withheld_since = self._withheld_since or now
             if now - self._withheld_since >= settings.ping_seconds:

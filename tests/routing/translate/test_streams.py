@@ -1,5 +1,6 @@
 """Streams as odd servers send them: nothing is lost, repeated or passed off as whole."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from proxy.routing.translate.responses_answer import ResponsesTranslator
 from tests.routing.translate.test_answers import call, new, translate
 from tests.support.blocks import ask, human, kinds, say, tool_use
 from tests.support.events import chat_stream, openai_stream, parse, read
+from tests.support.upstream import sse
 
 EMOJI = "\N{SPOOL OF THREAD}"
 BYTES = EMOJI.encode()
@@ -175,3 +177,17 @@ async def test_the_simulators_odd_streams(serve, simulator, form):
         content = (await post(f"think words=2 {steps}")).message["content"]
         assert kinds(content)[:2] == ["thinking", "text"] and content[1] == say("The simulator")
     assert parse((await post("garble")).body)[-1]["type"] == "error"
+
+
+@pytest.mark.parametrize("item", [thinks(1)[0], calls(1)[0]])
+async def test_a_combos_client_gets_pings_while_an_item_shows_nothing(serve, upstream, item):
+    config = """providers.p = {format = "openai-responses", base_url = "${UP}"}
+    combos.pair.targets = ["p/first", "p/second"]"""
+    proxy, heard = await serve(upstream, config=config, ping_seconds=0.1), asyncio.Event()
+    added = {"type": "response.output_item.added", "item": item}
+    head, opening, *rest = sse(openai_stream(added, {"type": "response.completed", "response": {"output": [item]}}))
+    upstream.will([head, opening, heard, *rest])
+    async with asyncio.timeout(10), proxy.open(ask(model="pair", stream=True)) as response:
+        early = await response.content.readuntil(b"event: ping")
+        heard.set()
+        assert len(read(early + await response.read())["content"]) == 1
