@@ -13,7 +13,7 @@ class Advice(NamedTuple):
 CAUSES = {
     "expired": Advice(
         "The conversation was idle for longer than its cache entry lives.",
-        'If such pauses are usual, mark the prompt with "ttl": "1h".',
+        'If such pauses are usual, mark the prompt with "ttl": "1h", or have keep_warm = "on" set in Seamline.',
     ),
     "target-changed": Advice(
         "The conversation moved to another provider, which has a cache of its own.",
