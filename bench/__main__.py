@@ -1,15 +1,18 @@
 """The bench's commands."""
 
 import contextlib
+import io
 import json
+import math
 import ssl
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
+import msgspec
 import typer
 import uvloop
 from rich.console import Console
@@ -34,6 +37,7 @@ from proxy.config.urls import parse_url
 from proxy.net.compiled import RELAY
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.info.context_settings = {"help_option_names": ["-h", "--help"]}
 console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 150)
 _started = time.monotonic()
 
@@ -105,6 +109,9 @@ def run(
     output: Annotated[Path | None, _option("Where results go.", "bench-results/TIME")] = None,
 ) -> None:
     """Measure capacity, delay and cost, here or on a deployment. Exits 1 if a threshold is missed."""
+    only = only and ",".join(only).split(",")
+    if target is not None and (workers or team or proxy or not tls):
+        raise BenchError("--workers, --team, --proxy and --no-tls set up a local run, so they cannot go with --target.")
     if trace and not only:
         only = ["replay"]
     elif target is not None and not only:  # a deployment gets a ramp or a flood only when that is asked for
@@ -180,10 +187,19 @@ def compare(
     worse = [change for change in shared if tolerance is not None and change.is_worse(tolerance)]
     table = Table("Scenario", "Subject", "Figure", "Old", "New", "Change", title=f"{before['time']} to {after['time']}")
     for each in shared:
-        change = f"{each.percent:+.0f}%{' FAILED' * (each in worse)}"
+        change = ("from 0" if math.isinf(each.percent) else f"{each.percent:+.0f}%") + " FAILED" * (each in worse)
         table.add_row(each.scenario, each.label, each.heading, cell(each.old), cell(each.new), change)
-    console.print(table, *differences(before, after), sep="\n")
+    console.print(table if shared else "The runs have no figure in common.", *differences(before, after), sep="\n")
     raise typer.Exit(1 if worse else 0)
+
+
+class _Saved(msgspec.Struct):
+    """What `compare` needs of a results file."""
+
+    format: Annotated[int, msgspec.Meta(ge=FORMAT, le=FORMAT)]
+    time: str
+    load: dict[str, Any]
+    scenarios: dict[str, list[dict[str, Any]]]
 
 
 def _saved(path: Path) -> Results:
@@ -191,9 +207,13 @@ def _saved(path: Path) -> Results:
         results = json.loads((path / "results.json" if path.is_dir() else path).read_bytes())
     except (OSError, ValueError) as error:
         raise BenchError(f"{path}: cannot be read: {error}") from None
-    if not isinstance(results, dict) or results.get("format") != FORMAT or "scenarios" not in results:
-        raise BenchError(f"{path}: is not a bench's results.json.")
-    return results
+    try:
+        msgspec.convert(results, _Saved)
+        changes(results, results)  # this reads every row, as the comparison will
+    except (msgspec.ValidationError, KeyError, TypeError) as error:
+        cause = f"a row lacks {error}" if isinstance(error, KeyError) else error
+        raise BenchError(f"{path}: is not a bench's results.json: {cause}.") from None
+    return cast(Results, results)
 
 
 @app.command()
@@ -229,6 +249,7 @@ def instructions(
 
 if __name__ == "__main__":
     raise_descriptor_limit()
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a CI job's locale may be ASCII
     try:
         app(prog_name="python -m bench")
     except (BenchError, OSError) as error:

@@ -55,7 +55,9 @@ def read_trace(path: Path) -> list[Conversation]:
                         is_hashed = isinstance(value, dict) and "block_size" in value
                         for each in _from_hashes(value["requests"], value["block_size"]) if is_hashed else [value]:
                             found.append(_checked(msgspec.convert(each, Conversation, strict=False)))
-    except (OSError, EOFError, ValueError, KeyError, TypeError, zlib.error, msgspec.DecodeError) as error:
+    except OSError as error:
+        raise BenchError(f"{place}: {error.strerror or error}.") from None
+    except (EOFError, ValueError, KeyError, TypeError, zlib.error, msgspec.DecodeError) as error:
         shape = 'Each line is {"turns": [[start, input, shared, output], ...]}, in UTF-8'
         raise BenchError(f"{place}: {'it lacks ' * isinstance(error, KeyError)}{error}. {shape}.") from None
     if not found:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
+
 from bench.report.tables import cell, grids
 from bench.report.wording import COLUMNS
 from bench.subjects import DIRECT, BenchError
@@ -99,7 +101,7 @@ def _figures(results: Results) -> dict[tuple[str, str, str], float]:
             for key, value in row.items():
                 is_figure = _KNOWN[key].role in ("less", "more") if key in _KNOWN else key.endswith(_UNITS)
                 if is_figure and value is not None and key != "allowed_ms":
-                    figures[name, label, key] = value
+                    figures[name, label, key] = msgspec.convert(value, int | float)
     return figures
 
 

@@ -15,6 +15,7 @@ from bench.report.summary import summary
 from bench.report.tables import grids
 from bench.report.verdicts import REFERENCES, Threshold, always_checked
 from bench.scenarios import verdict
+from bench.subjects import BenchError
 
 RELEASED = json.loads((Path(__file__).parent / "released/results.json").read_text())
 
@@ -115,6 +116,22 @@ def test_compare_fails_on_a_figure_that_is_worse_than_its_tolerance(tmp_path, ol
         (tmp_path / name).write_text(json.dumps(run_of(**scenarios)))
     result = CliRunner().invoke(app, ["compare", f"{tmp_path}/old", f"{tmp_path}/new", *options.split()])
     assert (result.exit_code, "FAILED" in result.output) == (status, bool(status)) and "%" in result.output
+
+
+@pytest.mark.parametrize(
+    "edit", [{"scenarios": None}, {"load": None}, {"scenarios": turn(cpu_ms="4")}, {"scenarios": {"turn": [{}]}}]
+)
+def test_compare_does_not_take_a_damaged_file_for_a_slower_run(tmp_path, edit):
+    (tmp_path / "old").write_text(json.dumps(run_of(**turn(cpu_ms=4))))
+    (tmp_path / "new").write_text(json.dumps(RELEASED | edit))
+    error = CliRunner().invoke(app, ["compare", f"{tmp_path}/old", f"{tmp_path}/new"]).exception
+    assert isinstance(error, BenchError) and "new: is not a bench's results.json" in str(error)
+
+
+@pytest.mark.parametrize("option", ["--workers=2", "--team", "--no-tls", "--proxy=a={port} {upstream}"])
+def test_a_target_is_not_reported_with_a_set_up_that_the_bench_cannot_give_it(tmp_path, option):
+    error = CliRunner().invoke(app, ["run", "--target=http://127.0.0.1:9", f"--output={tmp_path}", option]).exception
+    assert "cannot go with --target" in str(error)
 
 
 def test_each_column_is_explained_and_each_subject_keeps_one_colour():
