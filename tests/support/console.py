@@ -1,9 +1,15 @@
 """A small team, and the steps that tests of the console share."""
 
+import json
+from contextlib import closing
+
 from playwright.async_api import expect
 
 from proxy.app.admin.console import console_link
+from proxy.money.ledger.writing import write_rows
+from proxy.money.units import moment
 from tests.support.blocks import ask, human, marked, say
+from tests.support.ledgers import row
 from tests.support.proxies import ADMIN_TOKEN
 
 TEAM = """
@@ -20,6 +26,19 @@ HOSTILE = [
     "__proto__",
     "x" * 90,
 ]
+
+
+def stored(when=None, entry=None, **fields):
+    made = row(when, **fields)
+    usual = {"id": made.id, "time": moment(made.at).isoformat(), "path": made.path, "totalMs": 5, "costUsd": 0.001}
+    named = {name: getattr(made, name) for name in ("session", "key", "status", "outcome")}
+    made.entry = json.dumps(usual | named | (entry or {}), separators=(",", ":")).encode()
+    return made
+
+
+def store(proxy, rows):
+    with closing(proxy.runtime.recorder.ledger.store.open()) as db, db.transaction():
+        write_rows(db, rows)
 
 
 async def visit(page, proxy, view="", token=ADMIN_TOKEN):

@@ -7,7 +7,7 @@ import tomlkit
 
 from proxy.app.admin.call import Call, Page
 from proxy.app.edits import keys
-from proxy.app.edits.key_spending import list_keys
+from proxy.app.edits.key_spending import list_all, list_keys
 from proxy.app.edits.store import Edit
 from proxy.config.people import issuer_of
 from proxy.config.schema import Config, Key
@@ -22,7 +22,7 @@ async def listing(call: Call) -> Any:
     if with_etags not in ("true", "false"):
         raise ApiError(400, "etags: must be true or false.")
     config = call.runtime.table.config
-    found: dict[str, Any] = {"keys": await call.with_spend(partial(list_keys, config=config, names=config.keys))}
+    found = await call.with_spend(partial(list_all, config=config))
     if with_etags == "true":
         found["etags"] = {name: _etag(call, key) for name, key in config.keys.items()}
     return found

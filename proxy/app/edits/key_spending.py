@@ -6,10 +6,17 @@ from typing import Any
 
 from proxy.app.edits.keys import show_settings
 from proxy.config.people import Member, Override, settings_of
-from proxy.config.schema import Config, Key
+from proxy.config.schema import Config, Key, Team
 from proxy.money.ledger.database import Database
 from proxy.money.ledger.reservations import spent_by_keys, spent_by_team
 from proxy.money.units import dollars, period_at
+
+
+def list_all(db: Database | None, config: Config) -> dict[str, Any]:
+    """Every key, and the teams' budgets if there are any, since a team's budget refuses its keys too."""
+    budgeted = {name: team for name, team in config.teams.items() if team.budget_usd is not None}
+    teams = [{"name": name, **_team_budget(db, name, team)} for name, team in budgeted.items()]
+    return {"keys": list_keys(db, config, config.keys)} | ({"teams": teams} if teams else {})
 
 
 def list_keys(db: Database | None, config: Config, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -29,11 +36,14 @@ def show_own(db: Database | None, name: str, key: Key) -> dict[str, Any]:
     spent = spent_by_keys(db, {name: key}, now)[name] if db else None
     shown = {"name": name, **show_settings(key), **_spend(spent, key.budget_period, now)}
     if isinstance(key, Member):
-        team = key.team_budget
-        spent = spent_by_team(db, key.team or "", team, now) if db else None
-        limit = {"budgetUsd": team.budget_usd, "budgetPeriod": team.budget_period}
-        shown["teamBudget"] = limit | _spend(spent, team.budget_period, now)
+        shown["teamBudget"] = _team_budget(db, key.team or "", key.team_budget)
     return shown
+
+
+def _team_budget(db: Database | None, name: str, team: Team) -> dict[str, Any]:
+    now = time.time()
+    limit = {"budgetUsd": team.budget_usd, "budgetPeriod": team.budget_period}
+    return limit | _spend(spent_by_team(db, name, team, now) if db else None, team.budget_period, now)
 
 
 def _as_written(config: Config, key: Key) -> dict[str, Any]:

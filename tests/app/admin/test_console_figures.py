@@ -1,6 +1,5 @@
 """What the console's figures say and where they lead, in Chromium."""
 
-import json
 import re
 import time
 from contextlib import closing
@@ -8,30 +7,15 @@ from contextlib import closing
 from playwright.async_api import expect
 
 from proxy.money.bills import Bill
-from proxy.money.ledger.writing import write_rows
 from proxy.money.units import DAY, moment
 from proxy.money.usage import Pass
 from tests.support.blocks import ask, function, human
 from tests.support.browser import browser_page
-from tests.support.console import TEAM, search, settled, turn, visit
-from tests.support.ledgers import row
+from tests.support.console import TEAM, search, settled, store, stored, turn, visit
 from tests.support.proxies import ADMIN_TOKEN
 
 CLAUDE_CODE = {"user_agent": "claude-cli/2.1.358 (external, cli)"}
 THIS_MONTH = time.strftime("%Y-%m", time.gmtime())
-
-
-def stored(when=None, entry=None, **fields):
-    made = row(when, **fields)
-    usual = {"id": made.id, "time": moment(made.at).isoformat(), "path": made.path, "totalMs": 5, "costUsd": 0.001}
-    named = {name: getattr(made, name) for name in ("session", "key", "status", "outcome")}
-    made.entry = json.dumps(usual | named | (entry or {}), separators=(",", ":")).encode()
-    return made
-
-
-def store(proxy, rows):
-    with closing(proxy.runtime.recorder.ledger.store.open()) as db, db.transaction():
-        write_rows(db, rows)
 
 
 def ago(seconds):
@@ -210,3 +194,32 @@ async def test_savings_name_their_line_of_config_and_who_loses(team, page):
     for words in ("saved $3.00", '$4.00 more by adding cache markers, with add_markers = "on"', "ci lost $6.00"):
         await expect(card(page, "Cache savings")).to_contain_text(words)
     await expect(card(page, "Targets")).to_contain_text("25% of input tokens leftWaiting: ci (7, low priority)")
+
+
+async def test_a_first_run_on_ones_own_credential_shows_that_spend_and_leads_to_its_month(serve, simulator, page):
+    proxy = await serve(simulator)
+    store(proxy, [stored(key="", model=name, cost=n * 10**9, is_own=True) for name, n in [("small", 2), ("large", 5)]])
+    await visit(page, proxy)
+    await expect(page.locator(".stat").first).to_have_text("Cost on own credentials$7.00So far today")
+    await expect(card(page, "Spend by model").locator("li")).to_have_text(["large$5.00", "small$2.00"])
+    await page.get_by_role("link", name="Model", exact=True).click()
+    await expect(page.locator(".legend li")).to_have_text(["large", "small"])
+    await page.get_by_role("navigation").get_by_role("link", name="Report").click()
+    await page.get_by_role("link", name="so far").click()
+    await expect(page.locator("tfoot")).to_contain_text("$7.00")
+
+
+async def test_a_period_that_spans_new_year_names_both_years(team, page):
+    await page.clock.set_fixed_time("2027-01-01T12:00:00Z")
+    await visit(page, team)
+    await expect(page.locator(".heading")).to_contain_text(re.compile(r"Dec 3, 2026\s.\sJan 1, 2027, UTC"))
+
+
+async def test_back_finds_a_ranking_as_long_as_it_was_left(team, page):
+    store(team, [stored(key=f"key-{n}", cost=(9 - n) * 10**9) for n in range(8)])
+    await visit(page, team)
+    await page.get_by_role("button", name="Show 2 more").click()
+    await page.get_by_role("link", name="key-7").click()
+    await expect(page.locator(".chip").first).to_contain_text("Key key-7")
+    await page.go_back()
+    await expect(page.get_by_role("link", name="key-7")).to_be_focused()

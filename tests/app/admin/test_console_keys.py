@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.support.blocks import function
-from tests.support.console import HOSTILE, TEAM, settled, turn, visit
+from tests.support.console import HOSTILE, TEAM, settled, store, stored, turn, visit
 from tests.support.proxies import eventually
 
 OKTA = """
@@ -26,10 +26,14 @@ async def test_what_cannot_be_read_for_sure_is_refused_at_its_field(team, page):
     await page.get_by_role("button", name="New key").click()
     for name, typed, words in [
         *(("budgetUsd", text, "digits and a point") for text in ("12,50", "0,5", "1k", "abc", "1e3", "-1")),
+        ("budgetUsd", "1.500", "1500 or 1.50"),
         ("sessionBudgetUsd", "99999999999", "1,000,000,000"),
         *(("tokensPerMinute", text, "only digits") for text in ("100k", "100.000", "0")),
         ("models", ",", "at least one"),
         ("team", "${HOME}", "may not contain"),
+        ("team", "Payments", "teams.payments"),
+        ("providers", "nobody", "No provider is named"),
+        ("paths", "v1/files", "starts with a slash"),
         ("name", "..", "cannot be"),
     ]:
         await page.locator("[name=name]").fill("cleo")
@@ -170,3 +174,21 @@ async def test_hostile_keys_teams_and_tools_stay_text_on_a_phone_and_the_keyboar
 
     await visit(page, team, token=secret)
     await check("Your budget")
+
+
+async def test_a_key_is_not_called_active_once_its_teams_budget_is_spent(team, page):
+    store(team, [stored(key="okta:eve", team="payments", cost=901 * 10**9)])
+    await visit(page, team, "Keys", token="viewer-secret")
+    await expect(page.get_by_role("row").filter(has_text="ana")).to_contain_text("Team's budget spent")
+    await expect(page.get_by_role("row").filter(has_text="ben")).to_contain_text("Active")
+    await expect(page.locator("section.card")).to_contain_text("payments$901.00 of $900.00")
+    await page.get_by_role("link", name="$901.00").click()
+    await expect(page.locator(".chip").first).to_contain_text("Team payments")
+
+
+async def test_a_keys_spend_says_how_much_of_it_the_report_leaves_out(team, page):
+    store(team, [stored(key="ana", cost=10**9), stored(key="ana", cost=0, unpriced=3 * 10**9)])
+    await visit(page, team, "Keys")
+    row = page.get_by_role("row").filter(has_text="ana")
+    await expect(row).to_contain_text("$4.00 of $200.00")
+    await expect(row).to_contain_text("About $3.00 of it has no price")

@@ -21,6 +21,8 @@ export const plural = (count, one, many = `${one}s`) => `${whole(count)} ${count
 
 export const utcDay = date({ month: "short", day: "numeric", timeZone: "UTC" });
 export const utcDate = date({ dateStyle: "medium", timeZone: "UTC" });
+export const utcDates = (first, last) =>
+  new Intl.DateTimeFormat("en-US", { dateStyle: "medium", timeZone: "UTC" }).formatRange(first, last);
 export const utcMonth = date({ month: "long", year: "numeric", timeZone: "UTC" });
 export const clock = date({ hour: "2-digit", minute: "2-digit" });
 export const moment = date({ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });

@@ -1,7 +1,7 @@
 // The pieces that views are made of.
 
 import { fill, h } from "./dom.js";
-import { refresh } from "./route.js";
+import { currentRoute, refresh } from "./route.js";
 
 export const heading = (title, note, ...actions) =>
   h("div.heading", h("div", h("h1", title), note && h("p.note", note)), h("div.actions", actions));
@@ -106,9 +106,11 @@ export function ranking(items, format, tone) {
   return firstFew(h("ul.ranking"), sorted, line, 6);
 }
 
+const lengths = new Map(); // of the lists that the reader made longer, so that Back finds them as they were left
+
 /** Fills `list` a few items at a time, so that thousands cost nothing until they are asked for. */
 export function firstFew(list, items, render, count) {
-  const more = h("button.quiet.more", { onclick: () => show(100) });
+  const more = h("button.quiet.more", { onclick: () => (show(100), lengths.set(name, list.children.length)) });
   function show(further) {
     const shown = list.children.length;
     list.append(...items.slice(shown, shown + further).map(render));
@@ -116,6 +118,8 @@ export function firstFew(list, items, render, count) {
     fill(more, `Show ${Math.min(left, 100)} more`).hidden = !left;
   }
   show(count);
+  const name = `${currentRoute().view} ${list.querySelector(".name, h3")?.textContent}`;
+  if (lengths.has(name)) show(Math.max(lengths.get(name) - count, 0));
   return [list, more];
 }
 

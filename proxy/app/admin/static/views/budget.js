@@ -3,6 +3,7 @@
 import { h } from "../dom.js";
 import { usd, utcDate, utcDay, whole } from "../format.js";
 import { card, meter } from "../parts.js";
+import { sessionsBehind } from "./sessions.js";
 
 const NEARLY_SPENT = 0.9; // as in the alert
 
@@ -20,10 +21,19 @@ export function budgetTone(budget) {
 export const expiry = ({ expires }) =>
   Date.parse(/:\d\d(\.\d+)?$/.test(expires) && !/[+-]\d\d:\d\d$/.test(expires) ? `${expires}Z` : expires);
 
-/** `href` leads to the sessions behind the amount. */
-export function spending(budget, href) {
+export function periodStart({ resetsAt, budgetPeriod }) {
+  const start = new Date(resetsAt);
+  if (budgetPeriod === "week" || budgetPeriod === "day")
+    start.setUTCDate(start.getUTCDate() - (budgetPeriod === "week" ? 7 : 1));
+  else start.setUTCMonth(start.getUTCMonth() - 1);
+  return start.toISOString();
+}
+
+/** With `filters`, the amount leads to the sessions that they choose in the budget's period. */
+export function spending(budget, filters) {
   const { spentUsd, budgetUsd, budgetPeriod = "month", resetsAt } = budget;
   if (spentUsd == null) return h("small", "Unknown while the ledger is down");
+  const href = filters && sessionsBehind({ ...filters, since: periodStart(budget) });
   const amount = h("b", href ? h("a", { href }, usd(spentUsd)) : usd(spentUsd));
   if (budgetUsd == null) return [amount, h("small", `This ${budgetPeriod}, with no budget`)];
   return [
@@ -57,7 +67,7 @@ export function ownBudgets(found) {
   const note = key.ownCredential && "Calls on your own credential do not count";
   return h(
     "div.columns",
-    card("Your budget", note, h("div.large", spending(key))),
+    card("Your budget", note, h("div.large", spending(key, {}))),
     key.teamBudget && card("Your team's budget", key.team, h("div.large", spending(key.teamBudget))),
     otherLimits(key).length > 0 && card("Your other limits", null, h("p", otherLimits(key).join(" · "))),
   );

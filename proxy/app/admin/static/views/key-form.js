@@ -16,6 +16,9 @@ export class Mistake extends Error {
 function dollars(text, name) {
   if (!/^\$?(\d+\.?\d*|\.\d+)$/.test(text)) throw new Mistake(name, "Use digits and a point, such as 12.50 or 1000.");
   const amount = Number(text.replace("$", ""));
+  // In much of the world, a point before three digits marks thousands.
+  if (/^\$?[1-9]\d{0,2}\.\d{3}$/.test(text))
+    throw new Mistake(name, `Write ${Math.round(amount * 1000)} or ${amount.toFixed(2)}, whichever you mean.`);
   if (amount > MOST_DOLLARS) throw new Mistake(name, "The most is $1,000,000,000. Leave it blank for no limit.");
   return amount;
 }
@@ -118,10 +121,10 @@ export function readName(text) {
   return name;
 }
 
-/** Shows an error at the field that it names, as the server's begin with one. Returns whether there is such a field. */
+/** The server's errors begin with a field, or with its path in the config. Returns whether the form has that field. */
 export function showAtField(form, error) {
-  const [, named, rest] = error.message.match(/^(\w+)[\w.[\]]*: (.*)/s) ?? [];
-  const name = error.field ?? (named === "NAME" ? "name" : named);
+  const [, named, rest] = error.message.match(/^(?:keys\..*?\.)?(\w+): (.*)/s) ?? [];
+  const name = error.field ?? (named === "NAME" ? "name" : named?.replace(/_(.)/g, (_, letter) => letter.toUpperCase()));
   const input = [...form.querySelectorAll("[name]")].find((one) => one.name === name);
   if (!input) return false;
   const text = error.field ? error.message : rest.charAt(0).toUpperCase() + rest.slice(1);

@@ -4,7 +4,7 @@ import { get, glossary, isDeveloper, mayWrite, me, report, usage } from "../api.
 import { stackedBars } from "../chart.js";
 import { h } from "../dom.js";
 import { nothingCached } from "../findings.js";
-import { compact, DAY, percent, plural, roundUsd, usd, utcDate, utcDay, whole, words } from "../format.js";
+import { compact, DAY, percent, plural, roundUsd, usd, utcDate, utcDates, utcDay, whole, words } from "../format.js";
 import { card, empty, heading, later, ranking, stat, tabs } from "../parts.js";
 import { baseUrl, link } from "../route.js";
 import { cachesNothing, companyCost, hitRatio, total, totalsBy } from "../sums.js";
@@ -43,7 +43,7 @@ export function overview(settings) {
     card(
       "Spend by day",
       "US dollars, by UTC day",
-      later(Promise.all([usage(`day,${by}`, span), usage(by)]), (found) => spendChart(...found, by, dates)),
+      later(Promise.all([usage(`day,${by}`, span), usage(by)]), (found) => spendChart(...found, by, dates, leading(rows))),
       choice(
         "Group by",
         "by",
@@ -68,7 +68,7 @@ export function overview(settings) {
   return [
     heading(
       "Overview",
-      days === "1" ? `${utcDate(start)}, UTC` : `${utcDay(start)} to ${utcDate(Date.now())}`,
+      `${utcDates(start, Date.now())}, UTC`,
       choice("Period", "days", Object.entries(SPANS)),
     ),
     isDeveloper() && later(get("me"), ownBudgets),
@@ -94,20 +94,29 @@ function firstSteps({ needsKey, issuers = [] }) {
   );
 }
 
+/** The company's cost leads, unless it paid nothing. That is so with no config, where all bring their own credential. */
+const leading = (rows) =>
+  total(rows, "ownCostUsd") > 0 && !total(rows, companyCost)
+    ? { label: "Cost on own credentials", cost: "ownCostUsd", besides: () => 0 }
+    : { label: "Company's cost", cost: companyCost, besides: "ownCostUsd" };
+
+const besidesNote = (amount) => amount > 0 && `Besides ${usd(amount)} on own credentials`;
+
 function totals(rows, dates, firstDay, behind) {
+  const lead = leading(rows);
   const sum = (figure) => total(rows, figure);
-  const [cost, lost] = [sum(companyCost), sum("lostUsd")];
+  const [cost, lost] = [sum(lead.cost), sum("lostUsd")];
   const days = dates.filter((date) => date >= firstDay).length;
   const pace =
     days > 1 ? `${usd(cost / days)} a day${days < dates.length ? `, over ${days} days` : ""}` : "So far today";
   const apart = [
-    sum("ownCostUsd") > 0 && h("div", `Besides ${usd(sum("ownCostUsd"))} on own credentials`),
+    h("div", besidesNote(sum(lead.besides))),
     sum("unpricedUsd") > 0 && h("div", `About ${usd(sum("unpricedUsd"))} more has no price`),
   ];
   const failed = sum("errors") ? behind({ failed: true }, `${whole(sum("errors"))} failed`) : "None failed";
   return h(
     "dl.stats",
-    stat("Company's cost", behind({}, usd(cost)), [pace, apart]),
+    stat(lead.label, behind({}, usd(cost)), [pace, apart]),
     stat("Requests", behind({}, whole(sum("requests"))), failed),
     stat("Cache hit ratio", behind({}, percent(hitRatio(rows))), `${compact(sum("cacheReadTokens"))} tokens read`),
     stat(
@@ -119,11 +128,11 @@ function totals(rows, dates, firstDay, behind) {
 }
 
 /** A name's colour follows its rank over all time, so that it is the same in every period. */
-function spendChart(rows, allTime, by, dates) {
-  const names = totalsBy(rows, by, companyCost).flatMap(([name, cost]) => (cost ? [name] : []));
+function spendChart(rows, allTime, by, dates, { cost, besides }) {
+  const names = totalsBy(rows, by, cost).flatMap(([name, amount]) => (amount ? [name] : []));
   const named = names.slice(0, MOST_SERIES);
-  const ranks = totalsBy(allTime, by, companyCost).map(([name]) => name);
-  function series(name, look, group, figure = companyCost) {
+  const ranks = totalsBy(allTime, by, "costUsd").map(([name]) => name);
+  function series(name, look, group, figure = cost) {
     const costs = new Map(totalsBy(group, "day", figure));
     return { name, ...look, values: dates.map((date) => costs.get(date) ?? 0) };
   }
@@ -135,7 +144,7 @@ function spendChart(rows, allTime, by, dates) {
   const all = [
     ...named.map((name, index) => series(name || `No ${by}`, look(ranks.indexOf(name)), groups.get(index))),
     names.length > named.length && series("All others", { tone: "others" }, groups.get(-1)),
-    total(rows, "ownCostUsd") > 0 && series("On own credentials", { tone: "own" }, rows, "ownCostUsd"),
+    total(rows, besides) > 0 && series("On own credentials", { tone: "own" }, rows, besides),
   ].filter(Boolean);
   if (!all.length) return nothingSpent();
   const chosen = h("p.note.below", "Choose a day to reach its sessions.");
@@ -157,11 +166,12 @@ function spendChart(rows, allTime, by, dates) {
 }
 
 function spendRanking(rows, by, behind) {
+  const { cost, besides } = leading(rows);
   const groups = [...Map.groupBy(rows, (row) => row[by] ?? "")].filter(([, group]) => total(group, "costUsd"));
   const items = groups.map(([name, group]) => ({
     label: behind({ [by]: name }, name || `No ${by}`),
-    value: total(group, companyCost),
-    note: total(group, "ownCostUsd") > 0 && `Besides ${usd(total(group, "ownCostUsd"))} on own credentials`,
+    value: total(group, cost),
+    note: besidesNote(total(group, besides)),
   }));
   return items.length ? ranking(items, usd) : nothingSpent();
 }

@@ -26,6 +26,8 @@ export function monthlyReport(settings) {
   const span = { since: `${month}-01T00:00:00Z`, until: `${shift(month, 1)}-01T00:00:00Z` };
   const months = new Set([...Array.from({ length: MONTHS_OFFERED }, (_, back) => shift(thisMonth, -back)), month]);
   const alert = alertLine();
+  const present =
+    month !== thisMonth && h("a", { href: link("report", { month: thisMonth, by }) }, `${utcMonth(thisMonth)} so far`);
   return [
     heading(
       "Report",
@@ -46,7 +48,7 @@ export function monthlyReport(settings) {
       `${utcMonth(month)} by ${by}`,
       month === thisMonth && "So far",
       later(usage(by, { ...span, estimates: true }), (rows) =>
-        rows.length ? spendTable(rows, by, span) : empty("No requests in this month", "Choose another above."),
+        rows.length ? spendTable(rows, by, span) : empty(`No requests in ${utcMonth(month)}`, present),
       ),
       tabs(
         "Group by",

@@ -22,7 +22,9 @@ export function signIn(refusal) {
     [h("code", "admin_token"), " or ", h("code", "viewer_token"), ", from the config, shows everyone's. "],
     "Closing the tab forgets it.",
   ];
-  const reason = /expired|disabled/.test(refusal) ? refusal : "One that was made for a run ends with that run.";
+  const reason = /expired|disabled/.test(refusal)
+    ? refusal
+    : "Check that it is whole. A token that Seamline made up itself works only until Seamline stops.";
   return h(
     "form.card.sign-in",
     { onsubmit },
