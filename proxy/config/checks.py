@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import unicodedata
 from fnmatch import fnmatchcase
 from ipaddress import ip_network
 
@@ -53,8 +54,14 @@ def check_config(config: Config) -> None:
     _check_secrets(config)
     names = {f"issuers.{name}": f"{name}:" for name in config.issuers} | {f"keys.{name}": name for name in config.keys}
     callers = {path: key for path, name in names.items() if (key := settings_of(config, name)) is not None}
+    teams = {_folded(name): name for name in config.teams}
     for path, key in callers.items():
         _check_settings(path, key, config)
+        if key.team and key.team not in config.teams and (meant := teams.get(_folded(key.team))):
+            raise ConfigError(
+                f"{path}.team: differs from [teams.{meant}] only in case or in how a letter is encoded, so that "
+                "budget would not apply. Copy the name from there."
+            )
     default = config.providers.get(config.default_provider or "")
     if default is not None and not default.has_credential and not all(k.own_credential for k in callers.values()):
         raise ConfigError(
@@ -73,6 +80,10 @@ def check_config(config: Config) -> None:
         if not is_combo and ("/" in model or default is None):
             _check_target("advisor.model", model, config)
     _check_server(config.server)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def check_expiry(label: str, key: Settings) -> None:

@@ -27,6 +27,7 @@ BUILT_IN_PROVIDER = "anthropic"
 # The name "anthropic" would take the prefix off a gateway's model names, such as anthropic/claude-opus-4-8.
 _FLAG_PROVIDER = "upstream"
 _FILE_KEYS = ("ledger", "capture", "tls_cert", "tls_key")
+_MORE_THAN_A_KEY = re.compile(r"""^["']|^(export )?\w*(KEY|TOKEN) *=|[\r\n]""")
 _SHAPE = msgspec.inspect.type_info(Config)
 
 
@@ -94,6 +95,7 @@ def _parse(text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = ' Use straight quotes ("), not curly ones.' if re.search("=\\s*[\u201c\u2018]", text) else ""
+        hint += " Type a plain space for each no-break space." if "\xa0" in text else ""
         raise ConfigError(f"is not valid TOML: {error}.{hint}") from None
 
 
@@ -149,6 +151,8 @@ def _with_files(config: Config, folder: Path) -> Config:
                 raise ConfigError(f"{label}: give either api_key or api_key_file.")
             if not (key := _read_text(Path(path), f"{label}: {path}").strip()):
                 raise ConfigError(f"{label}: {path}: is empty.")
+            if _MORE_THAN_A_KEY.search(key):
+                raise ConfigError(f"{label}: {path}: must hold only the key, with no name, quotes or second line.")
             providers[name] = replace(provider, api_key=key, api_key_file=path)
     paths = {key: beside(value) for key in _FILE_KEYS if (value := getattr(config.server, key))}
     return replace(config, providers=providers, server=replace(config.server, **paths))

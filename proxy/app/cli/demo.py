@@ -13,6 +13,7 @@ from proxy.app.cli.app import app, temporary_ledger
 from proxy.app.process.launch import serving
 from proxy.app.process.system import listen
 from proxy.config.load import Source
+from proxy.config.problems import ConfigError
 from proxy.messages.outline.advisor_shape import BETA
 from proxy.messages.stream.message import assemble
 from proxy.simulator.server import Simulator
@@ -53,6 +54,8 @@ def demo(
     ] = 0,
 ) -> None:
     """Show a repair and an Advisor turn, offline."""
+    if port and not console:
+        raise ConfigError("--port: is the console's, so give --console too.")
     if not console:
         raise typer.Exit(0 if uvloop.run(run_demo()) else 1)
     from proxy.app.cli.team.run import run_team

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Mapping
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ import typer
 
 from proxy.app.cli.app import ConfigFile, app, source_without_secrets
 from proxy.app.cli.reports import AsJson, LedgerFlag, print_json, print_table
-from proxy.app.edits.key_spending import list_keys
+from proxy.app.edits.key_spending import list_all
 from proxy.app.edits.keys import (
     add_key,
     change_key,
@@ -32,7 +33,8 @@ from proxy.app.edits.tables import stanza, writable
 from proxy.config.checks import check_expiry
 from proxy.config.people import SETTINGS, issuer_of, settings_of
 from proxy.config.problems import ConfigError
-from proxy.config.schema import Config, Key
+from proxy.config.schema import Config, Key, Team
+from proxy.messages.errors import ApiError
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.store import Store
 
@@ -114,12 +116,15 @@ def keys(
     loaded = source_without_secrets(config, ledger).load()
     listed = _listed(loaded)
     if as_json:
-        print_json({"keys": listed})
-    elif listed:
-        rows = [_row(shown, settings_of(loaded, shown["name"]) or Key()) for shown in listed]
+        print_json(listed)
+        return
+    if rows := [_row(shown, settings_of(loaded, shown["name"]) or Key()) for shown in listed["keys"]]:
         print_table(list(rows[0]), rows, ())
     else:
         print(f"{config} has no client keys. Make one with `seamline key NAME --config FILE`.")
+    if rows := [{"team": one["name"], **_spend(one, loaded.teams[one["name"]])} for one in listed.get("teams", ())]:
+        print()
+        print_table(list(rows[0]), rows, ())
 
 
 def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,7 +132,7 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, flag in _FLAGS.items():
         value = given[name]
         if isinstance(value, list | tuple):
-            value = [item.strip() for text in value for item in text.split(",") if item.strip()] if value else None
+            value = " ".join(value).replace(",", " ").split() if value else None
         if value is not None:
             settings[name] = writable(value, Key, name, flag)
     check_lists(settings, prefix="--")
@@ -143,7 +148,12 @@ def _edit(path: Path, name: str, edit: Edit) -> Config:
         edited.append(config)
         return edit(document, config)
 
-    edit_config(source_without_secrets(path), noting, key=name)
+    try:
+        edit_config(source_without_secrets(path), noting, key=name)
+    except ApiError as error:
+        if error.status == 404 and (close := get_close_matches(name, edited[-1].keys, n=1)):
+            raise ApiError(404, f'{error} Did you mean "{close[0]}"?') from None
+        raise
     return edited[-1]
 
 
@@ -155,7 +165,8 @@ def _make(name: str, path: Path | None, settings: dict[str, Any], as_json: bool)
         return
 
     def edit(document: tomlkit.TOMLDocument, config: Config) -> str:
-        if name in config.keys and list(settings) == ["disabled"]:
+        # A mistyped name must not become a new key while the one that was meant stays in use.
+        if list(settings) == ["disabled"] and (name in config.keys or not issuer_of(config, name)):
             return change_key(document, config, name, settings, replacing=False)
         return add_key(document, config, name, secret, settings)
 
@@ -197,20 +208,22 @@ def _revoke(name: str, path: Path, as_json: bool) -> None:
         print(f"seamline: {told['note']}", file=sys.stderr)
 
 
-def _listed(config: Config) -> list[dict[str, Any]]:
+def _listed(config: Config) -> dict[str, Any]:
     try:
         with Store(str(config.server.ledger)).reading() as db:
-            return list_keys(db, config, config.keys)
+            return list_all(db, config)
     except LedgerError as error:
         print(f"seamline: spend is not shown: {error}", file=sys.stderr)
-    return list_keys(None, config, config.keys)
+    return list_all(None, config)
 
 
 def _row(shown: dict[str, Any], key: Key) -> dict[str, str | None]:
+    others = stated_settings(key, apart_from=("team", "budget_usd", "budget_period"))
+    return {"key": shown["name"], "team": key.team, **_spend(shown, key), "other settings": " ".join(others)}
+
+
+def _spend(shown: dict[str, Any], owner: Key | Team) -> dict[str, str | None]:
     return {
-        "key": shown["name"],
-        "team": key.team,
         "spent": None if shown["spentUsd"] is None else f"${shown['spentUsd']:,.2f}",
-        "budget": None if key.budget_usd is None else f"${key.budget_usd:,.2f} a {key.budget_period}",
-        "other settings": " ".join(stated_settings(key, apart_from=("team", "budget_usd", "budget_period"))),
+        "budget": None if owner.budget_usd is None else f"${owner.budget_usd:,.2f} a {owner.budget_period}",
     }

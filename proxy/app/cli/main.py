@@ -1,6 +1,7 @@
 """Runs a command. Only its own module is imported, so that `serve` loads no more than it uses."""
 
 import importlib
+import io
 import sys
 
 from proxy.app.cli.app import app
@@ -23,6 +24,8 @@ _MODULES = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     chosen = _MODULES.get("".join(sys.argv[1:2]))
     for module in [chosen] if chosen else _MODULES.values():
         importlib.import_module(f"proxy.app.cli.{module}")

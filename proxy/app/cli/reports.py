@@ -28,7 +28,7 @@ LedgerFlag = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
-Only = Annotated[str | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Count only requests with this value.")]
 
 _HEADINGS = {
     "inputTokens": "input",
@@ -66,8 +66,15 @@ def ask_ledger(config: Path | None, location: str | None, question: Callable[[Da
         raise ConfigError(f"ledger: {error}") from None
 
 
-def query_of(**given: str | None) -> dict[str, str]:
-    return {name: value for name, value in given.items() if value is not None}
+def query_of(by: Sequence[str], **given: str | list[str] | None) -> dict[str, str]:
+    """A filter that is given twice is refused, since using one of the two would give a wrong figure."""
+    query = {"by": ",".join(by)}
+    for name, value in given.items():
+        if isinstance(value, list) and len(value) > 1:
+            raise ConfigError(f"--{name}: is given {len(value)} times. Give it once, or see them all with --by {name}.")
+        if value is not None:
+            query[name] = "".join(value)
+    return query
 
 
 def print_report(

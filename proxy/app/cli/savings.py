@@ -19,7 +19,10 @@ _NOTHING = "Nothing yet: no long conversation has paused, and no tool loop came 
 def savings(
     config: ConfigFile = None,
     ledger: LedgerFlag = None,
-    by: Annotated[str, typer.Option(metavar="LIST", help=f"Any of {', '.join(DIMENSIONS)}, with commas.")] = "lever",
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIST", help=f"Any of {', '.join(DIMENSIONS)}, with commas.", show_default="lever"),
+    ] = None,
     since: Annotated[
         str | None, typer.Option(metavar="DATE", help="The first day, in UTC, such as 2026-12-01.")
     ] = None,
@@ -31,10 +34,11 @@ def savings(
 ) -> None:
     """Show what warm caches and added markers saved, and what more they could."""
     one_format(as_json, csv)
-    query = query_of(by=by, since=since, until=until, key=key, team=team)
+    query = query_of(by or ["lever"], since=since, until=until, key=key, team=team)
     names = savings_report.grouping(query)
     rows, advice = ask_ledger(config, ledger, lambda db: (savings_report.savings(db, query), _advice(db, query)))
-    print_report(rows, names, TOTALS, as_json=as_json, csv=csv, if_empty=_NOTHING)
+    if_empty = _NOTHING if list(query) == ["by"] else "No savings match."
+    print_report(rows, names, TOTALS, as_json=as_json, csv=csv, if_empty=if_empty)
     for line in advice if rows and not (as_json or csv) else ():
         print(line)
 

@@ -14,8 +14,11 @@ def usage(
     config: ConfigFile = None,
     ledger: LedgerFlag = None,
     by: Annotated[
-        str, typer.Option(metavar="LIST", help=f"Any of {', '.join(reports.DIMENSIONS)} and where, with commas.")
-    ] = "key",
+        list[str] | None,
+        typer.Option(
+            metavar="LIST", help=f"Any of {', '.join(reports.DIMENSIONS)} and where, with commas.", show_default="key"
+        ),
+    ] = None,
     since: Annotated[
         str | None, typer.Option(metavar="DATE", help="The first day or time, in UTC, such as 2026-12-01.")
     ] = None,
@@ -35,7 +38,7 @@ def usage(
     """Show who spent what."""
     one_format(as_json, csv)
     filters = dict(zip(reports.DIMENSIONS, (key, team, provider, model, session, agent, day, cause), strict=True))
-    query = query_of(**filters, by=by, since=since, until=until, estimates="true" if estimates else None)
+    query = query_of(by or ["key"], **filters, since=since, until=until, estimates="true" if estimates else None)
     names, figures = reports.grouping(query), reports.figures(query)
     rows = ask_ledger(config, ledger, lambda db: reports.usage(db, query))
     print_report(rows, names, figures, as_json=as_json, csv=csv, if_empty="No requests match.")

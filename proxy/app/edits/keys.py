@@ -59,7 +59,8 @@ def stated_settings(key: Settings, apart_from: Collection[str]) -> list[str]:
     """The key's settings that differ from the default, written as in the file."""
     usual = {} if isinstance(key, Override) else values_of(Key())
     values = {name: getattr(key, name) for name in (key.written if isinstance(key, Override) else SETTINGS)}
-    return [f"{n}={json.dumps(value)}" for n, value in values.items() if n not in apart_from and value != usual.get(n)]
+    stated = {name: value for name, value in values.items() if name not in apart_from and value != usual.get(name)}
+    return [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in stated.items()]
 
 
 def etag_of(key: Key, pepper: str) -> str:
@@ -79,7 +80,7 @@ def add_key(document: tomlkit.TOMLDocument, config: Config, name: str, secret: s
     check_name(name)
     check_lists(settings)
     if name in config.keys:
-        raise ApiError(412, f'A key is already named "{name}". Change that one, or revoke it first.')
+        raise ApiError(412, f'A key is already named "{name}". Edit or rotate that one, or revoke it first.')
     return write_table(document, "keys", name, settings if issuer_of(config, name) else with_hash(secret, settings), {})
 
 

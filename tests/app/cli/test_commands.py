@@ -6,8 +6,11 @@ import tomllib
 
 import pytest
 
+from proxy.config.load import Source
+from proxy.config.problems import ConfigError
 from proxy.messages.reasons import WHY
 from proxy.messages.repairs.rules import RULE_NAMES
+from proxy.money.ledger.store import Store
 from tests.support.blocks import advises, ask, asks, dump, function, human, model, searched, tool_use
 from tests.support.mending import refusal
 from tests.support.proxies import SEAMLINE, clean_environment
@@ -90,6 +93,9 @@ def test_a_new_key_works_with_its_stanza(tmp_path):
         (["serve", "--simulate", "--workers", "0"], "--workers: must be a whole number from 1"),
         (["serve", "--upstream", "localhost:1"], "--upstream: it must start with http"),
         (["check", "--first-party"], "describes --upstream"),
+        (["usage", "--key", "ana", "--key", "ben"], "--key: is given 2 times"),
+        (["savings", "--team", "a", "--team", "b"], "--team: is given 2 times"),
+        (["demo", "--port", "8000"], "--port: is the console's"),
     ],
 )
 def test_a_mistake_is_one_clear_line(arguments, words):
@@ -101,3 +107,33 @@ async def test_a_port_in_use_is_reported_even_with_workers(spawn):
     first = await spawn("--simulate", "--workers", "2")
     status, _, error = seamline("serve", "--simulate", "--workers", "2", "--port", first.port)
     assert status == 2 and f"Cannot listen on 127.0.0.1:{first.port}" in error
+
+
+def test_a_report_takes_every_grouping_and_blames_a_filter_for_being_empty(tmp_path):
+    Store(ledger := str(tmp_path / "ledger.db")).open().close()
+    assert seamline("usage", "--ledger", ledger, "--by", "team", "--by", "key", "--csv")[1].startswith("team,key,")
+    assert seamline("savings", "--ledger", ledger)[1].startswith("Nothing yet")
+    assert seamline("savings", "--ledger", ledger, "--key", "nobody")[1] == "No savings match.\n"
+
+
+PROVIDER = 'providers.a = {base_url = "http://127.0.0.1:9", api_key_file = "key.txt"}\n'
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "words"),
+    [
+        *((PROVIDER, key, "must hold only the key") for key in ('"top-secret"', "top-secret\nother")),
+        (PROVIDER, "export ANTHROPIC_API_KEY=top-secret", "must hold only the key"),
+        ("server.port =\xa08000", "", "no-break space"),
+        *(
+            (f'{PROVIDER}teams."Équipe".budget_usd = 5\nkeys.k = {{key = "k", team = "{team}"}}', "k", "keys.k.team")
+            for team in ("équipe", "E\u0301quipe")
+        ),
+    ],
+)
+def test_a_file_that_only_looks_right_is_refused_with_the_cause(tmp_path, config, key, words):
+    (tmp_path / "key.txt").write_text(key)
+    (tmp_path / "seamline.toml").write_text(config, "utf-8")
+    with pytest.raises(ConfigError, match=words) as raised:
+        Source(tmp_path / "seamline.toml").load()
+    assert "top-secret" not in str(raised.value)

@@ -185,3 +185,24 @@ def test_a_person_gets_settings_and_no_secret_even_if_the_issuers_variables_are_
 def test_a_key_that_could_not_be_used_is_not_made(arguments, words):
     done = seamline("key", *arguments)
     assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--disabled", "--enabled"])
+def test_a_mistyped_name_is_not_taken_for_a_new_key(config, flag):
+    done = seamline("key", "Old", "--config", config, flag)
+    assert done.returncode == 2 and 'Did you mean "old"?' in done.stderr and config.read_text() == CONFIG
+
+
+def test_a_list_is_split_at_spaces_as_in_the_console():
+    assert 'models = ["a*", "b*", "c"]' in seamline("key", "ci", "--models", "a* b*, c").stdout
+
+
+def test_names_are_shown_as_written_and_a_teams_budget_beside_its_keys(config):
+    config.write_text(CONFIG + '[teams."Équipe"]\nbudget_usd = 9\n[keys.zoe]\nkey = "z"\nteam = "Équipe"\n', "utf-8")
+    spent = Row(micros(time.time()), "id", "gone", team="Équipe", bill=Bill([Pass("home", "m", cost=nanos(2))]))
+    with closing(Store(str(config.with_name("spend.db"))).open()) as db, db.transaction():
+        write_rows(db, [spent])
+    assert re.search(r"\nÉquipe +\$2.00 +\$9.00 a month", seamline("keys", "--config", config).stdout)
+    assert 'team="Équipe"' in seamline("check", "--config", config, OLD_KEY="k").stdout
+    plain = seamline("check", "--config", config, OLD_KEY="k", PYTHONIOENCODING="ascii")
+    assert plain.returncode == 0 and "\\xc9quipe" in plain.stdout
