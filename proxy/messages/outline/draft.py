@@ -99,6 +99,10 @@ class Draft:
         opened = {index: self.open(self.messages[index]) for index in {index for index, _ in places}}
         return {(index, number): opened[index][number] for index, number in places}
 
+    def open_found(self, traits: int) -> dict[Place, Block]:
+        """What `find` gives, with each block's bytes."""
+        return self.open_places([place for place, _ in self.find(traits)])
+
     def rebuild(self, message: Message, blocks: Sequence[Block]) -> Message:
         """The message with these opened blocks for content."""
         source = self.raw(message)

@@ -45,7 +45,7 @@ def drop_citations_of(draft: Draft, lost: Collection[Place]) -> None:
         doomed = {place: raws for place, raws in _unlisted(draft, lost).items() if place > first_search}
     # A document's number counts those before it. Only its own message is sure to have counted the lost one.
     documents = 0
-    opened = draft.open_places([place for place, _ in draft.find(m.CITES)])
+    opened = draft.open_found(m.CITES)
     for _, found in groupby(draft.find(m.CITES | m.SOURCE), lambda item: item[0][0]):
         trusted: int | None = None
         for place, block in found:
@@ -99,7 +99,7 @@ def _citations(text: Block) -> list[bytes]:
 
 
 def _all(draft: Draft) -> Iterator[tuple[Place, list[bytes]]]:
-    for place, block in draft.open_places([place for place, _ in draft.find(m.CITES)]).items():
+    for place, block in draft.open_found(m.CITES).items():
         yield place, _citations(block)
 
 

@@ -65,10 +65,9 @@ def remove_empty_content(draft: Draft) -> int:
 
 def remove_blank_text(draft: Draft) -> int:
     """Remove all blank text. The API often accepts it beside other content, so this waits for a refusal."""
-    places = [place for place, _ in draft.find(m.BLANK)]
     edits = {
         place: [_without_blank_parts(block)] if block.traits & m.RESULT else []
-        for place, block in draft.open_places(places).items()
+        for place, block in draft.open_found(m.BLANK).items()
     }
     edit_blocks(draft, edits)
     return len(edits) + remove_system_text(draft, m.BLANK)

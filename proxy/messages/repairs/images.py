@@ -43,7 +43,7 @@ class Attachment:
 
 def refused_images(draft: Draft, error: str) -> list[str]:
     """The seals of all that have the error's fault, since it names only one; or else of all that might have it."""
-    blocks = draft.open_places([place for place, _ in draft.find(m.IMAGE)]).values()
+    blocks = draft.open_found(m.IMAGE).values()
     parts = (part for block in blocks for part in (parts_of(block) if block.traits & m.RESULT else [block]))
     images = [Attachment(part) for part in parts if part.type == "image"]
     if limit := _PIXEL_LIMIT.search(error):
@@ -79,4 +79,4 @@ def _edit_images(draft: Draft, trait: int, edit: Callable[[Block], Block]) -> in
     def edit_part(part: Block) -> Block:
         return edit(part) if part.type == "image" and part.traits & trait else part
 
-    return edit_attachments(draft, draft.open_places([place for place, _ in draft.find(trait)]), edit_part)
+    return edit_attachments(draft, draft.open_found(trait), edit_part)

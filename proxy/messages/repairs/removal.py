@@ -99,6 +99,18 @@ def edit_attachments(draft: Draft, holders: Mapping[Place, Block], edit: Callabl
     return len(edits)
 
 
+def edit_definitions(draft: Draft, traits: int, edit: Callable[[bytes], bytes]) -> int:
+    """Apply `edit` to each tool that a message defines, if it has any of these traits. Returns how many changed."""
+    edits = {}
+    places = [place for place, block in draft.find(m.DEFINITION) if block.traits & traits]
+    for place, block in draft.open_places(places).items():
+        change = field(block.raw, "tool")
+        if (edited := edit(old := field(change, "definition"))) != old:
+            edits[place] = [edit_block(block, tool=edit_object(change, definition=edited))]
+    edit_blocks(draft, edits)
+    return len(edits)
+
+
 def may_precede_system(message: Message | None) -> bool:
     if message is None:
         return False

@@ -1,8 +1,8 @@
 """Mends tool declarations: repeated names, and a union at the root of a schema."""
 
 from proxy.messages.outline import model as m
-from proxy.messages.outline.draft import Draft, edit_block
-from proxy.messages.repairs.removal import edit_blocks, keep_one_tool_loaded, remove_tools
+from proxy.messages.outline.draft import Draft
+from proxy.messages.repairs.removal import edit_definitions, keep_one_tool_loaded, remove_tools
 from proxy.messages.wire.splice import edit_object, encode, field, fields, items
 
 _UNIONS = ("allOf", "anyOf", "oneOf")
@@ -19,12 +19,7 @@ def remove_duplicate_tools(draft: Draft) -> int:
 def flatten_root_unions(draft: Draft) -> int:
     if count := sum(1 for tool in draft.tools if tool.traits & m.UNION):
         draft.set_tools([_flat_tool(raw) if tool.traits & m.UNION else raw for tool, raw in draft.open_tools()])
-    edits = {}
-    for place, block in draft.open_places([place for place, _ in draft.find(m.UNION)]).items():
-        change = field(block.raw, "tool")
-        edits[place] = [edit_block(block, tool=edit_object(change, definition=_flat_tool(field(change, "definition"))))]
-    edit_blocks(draft, edits)
-    return count + len(edits)
+    return count + edit_definitions(draft, m.UNION, _flat_tool)
 
 
 def _flat_tool(tool: bytes) -> bytes:

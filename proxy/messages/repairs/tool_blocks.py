@@ -15,7 +15,7 @@ _MOVABLE = ("image", "document", "search_result")
 
 
 def shorten_call_names(draft: Draft) -> int:
-    opened = draft.open_places([place for place, _ in draft.find(m.LONG_NAME)])
+    opened = draft.open_found(m.LONG_NAME)
     edits = {place: [edit_block(call, name=encode(call.name[:LONGEST_CALL_NAME]))] for place, call in opened.items()}
     edit_blocks(draft, edits)
     return len(edits)
@@ -23,7 +23,7 @@ def shorten_call_names(draft: Draft) -> int:
 
 def wrap_call_inputs(draft: Draft) -> int:
     edits = {}
-    for place, call in draft.open_places([place for place, _ in draft.find(m.ODD_INPUT)]).items():
+    for place, call in draft.open_found(m.ODD_INPUT).items():
         value = field(call.raw, "input")
         edits[place] = [edit_block(call, input=b"{}" if value in (b"", b"null") else b'{"input":%b}' % value)]
     edit_blocks(draft, edits)

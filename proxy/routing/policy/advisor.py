@@ -8,6 +8,7 @@ from proxy.messages import signatures
 from proxy.messages.errors import ApiError
 from proxy.messages.outline import advisor_shape
 from proxy.messages.outline import model as m
+from proxy.messages.outline.blocks import read_tool
 from proxy.messages.outline.draft import Draft, edit_block
 from proxy.messages.outline.model import Block, Tool
 from proxy.messages.reasons import (
@@ -17,7 +18,13 @@ from proxy.messages.reasons import (
     ADVISOR_SHADOWED,
     ADVISOR_UNSUPPORTED,
 )
-from proxy.messages.repairs.removal import edit_blocks, keep_one_tool_loaded, remove_blocks, remove_tools
+from proxy.messages.repairs.removal import (
+    edit_blocks,
+    edit_definitions,
+    keep_one_tool_loaded,
+    remove_blocks,
+    remove_tools,
+)
 from proxy.messages.repairs.server_pairs import remove_pairs
 from proxy.messages.wire.splice import edit_object, encode, field, fields
 from proxy.routing.policy.own_advisor import FUNCTION, Allowance, allowance, unfold_consultations
@@ -139,20 +146,13 @@ def release_tool_choice(draft: Draft) -> None:
 
 
 def _strip_prefixes(draft: Draft, table: RoutingTable) -> None:
-    def stripped(tool: Tool | None, raw: bytes) -> bytes:
-        if tool is None or tool.model is None:
-            return raw
-        return edit_object(raw, model=encode(table.without_prefix(tool.model)))
+    def stripped(raw: bytes) -> bytes:
+        model = read_tool(raw).model
+        return edit_object(raw, model=encode(table.without_prefix(model))) if model else raw
 
     if draft.preamble_traits & m.ADVISOR:
-        draft.set_tools([stripped(tool, raw) for tool, raw in draft.open_tools()])
-    places = [place for place, block in draft.find(m.DEFINITION) if block.traits & m.ADVISOR]
-    edits = {}
-    for place, block in draft.open_places(places).items():
-        change = field(block.raw, "tool")
-        definition = stripped(block.definition, field(change, "definition"))
-        edits[place] = [edit_block(block, tool=edit_object(change, definition=definition))]
-    edit_blocks(draft, edits)
+        draft.set_tools([stripped(raw) if tool.model else raw for tool, raw in draft.open_tools()])
+    edit_definitions(draft, m.ADVISOR, stripped)
 
 
 def _keep_documented(draft: Draft) -> bool:

@@ -29,7 +29,7 @@ def mishandles_search(user_agent: bytes) -> bool:
 
 def inject(draft: Draft, settings: Server) -> bool:
     """Add tool search. The edit does not depend on the messages, so every turn of a conversation gets the same."""
-    if len(draft.tools) < settings.tool_search_threshold or draft.preamble_traits & m.SEARCH:
+    if draft.preamble_traits & m.SEARCH:
         return False
     if draft.preamble_traits & m.SEARCHABLE and not _defers_only_our_finds(draft):
         return False
@@ -82,7 +82,7 @@ def expand(draft: Draft) -> bool:
     # By name, so that a later definition replaces an earlier one in its place.
     declared = [(tool, raw) for tool, raw in draft.open_tools() if not tool.traits & m.DUPLICATE]
     known = {tool.name or f"#{index}": (tool, raw) for index, (tool, raw) in enumerate(declared)}
-    blocks = draft.open_places([place for place, _ in draft.find(m.SEARCH | m.REFERENCES | m.DEFINITION)])
+    blocks = draft.open_found(m.SEARCH | m.REFERENCES | m.DEFINITION)
     wanted = {block.name for _, block in draft.find(m.CALL)} | {draft.envelope.forced_tool or ""}
     withdrawn: set[str] = set()
     for block in blocks.values():

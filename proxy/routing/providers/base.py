@@ -35,16 +35,22 @@ class CredentialError(Exception):
 class Decoder:
     """Turns one upstream response into the Messages API's. This one is for those that already are."""
 
-    reframes = False  # `feed` changes the bytes, so none may go around it
-    refuses_in_stream = False  # a 400 can come as the first event of a 200
-    estimated = False  # the answer to `count_tokens` is a local estimate
-    model = ""  # the upstream's name for the model, if the events bear another
-    usage: Json | None = None  # seen so far, if the events would show it only at their end
-    # Fields of `usage` that bear on the price and that the events lack. They replace the events' own in the bill.
-    # `cost` is what the host says that it charged, in dollars.
-    billing: Json | None = None
-    withheld = 0  # characters of output that have come and are in no event, such as a tool call that is not yet whole
-    is_writing = False  # The model is at work on output that is in no event yet, such as reasoning with no summary.
+    reframes = False  # `feed` changes the bytes, so every read must go through it.
+    refuses_in_stream = False  # A refusal can come as the first event of a 200.
+    estimated = False  # The answer to `count_tokens` is a local estimate.
+    model = ""  # This is the upstream's name for the model, if the events bear another.
+    usage: Json | None = None  # This is the usage so far, if the events show it only at their end.
+    billing: Json | None = None  # These fields of `usage` bear on the price, and the events lack them.
+
+    @property
+    def withheld(self) -> int:
+        """Characters of output that have come and are in no event, such as a tool call that is not yet whole."""
+        return 0
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether the model is at work on output that is in no event yet, such as reasoning with no summary."""
+        return False
 
     def is_stream(self, content_type: bytes) -> bool:
         return content_type.startswith(b"text/event-stream")

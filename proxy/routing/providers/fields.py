@@ -10,7 +10,7 @@ from collections.abc import Callable
 from proxy.messages.outline import model as m
 from proxy.messages.outline.blocks import read_block, read_message
 from proxy.messages.outline.draft import Draft, edit_block, marker_of
-from proxy.messages.repairs.removal import edit_blocks
+from proxy.messages.repairs.removal import edit_blocks, edit_definitions
 from proxy.messages.wire.splice import edit_array, edit_object, encode, field, items
 
 _PLACES = {
@@ -45,7 +45,7 @@ def remove_field(draft: Draft, name: str) -> bool:
         return _edit_markers(draft, key)
     if place == "tools":
         is_declared = _edit_list(draft, "tools", lambda raw: _without(raw, key))
-        return _edit_definitions(draft, key) or is_declared
+        return edit_definitions(draft, m.DEFINITION, lambda raw: _without(raw, key)) > 0 or is_declared
     if place == "blocks":
         return _edit_blocks(draft, key, lambda raw: _without(raw, key))
     if place == "messages":
@@ -80,17 +80,6 @@ def _edit_blocks(draft: Draft, key: str, edit: Callable[[bytes], bytes]) -> bool
         for number, block in enumerate(draft.open(message))
         if (edited := edit(block.raw)) != block.raw
     }
-    edit_blocks(draft, edits)
-    return bool(edits)
-
-
-def _edit_definitions(draft: Draft, key: str) -> bool:
-    """Tools that are defined inline, in a `tool_addition`, lose the field too."""
-    edits = {}
-    for place, block in draft.open_places([place for place, _ in draft.find(m.DEFINITION)]).items():
-        change = field(block.raw, "tool")
-        if (edited := _without(old := field(change, "definition"), key)) != old:
-            edits[place] = [edit_block(block, tool=edit_object(change, definition=edited))]
     edit_blocks(draft, edits)
     return bool(edits)
 

@@ -11,70 +11,14 @@ from proxy.config import schema
 from proxy.messages.outline.draft import Draft
 from proxy.messages.repairs.healing import Heal, Lessons, Refusal
 from proxy.messages.repairs.schemas import flatten_root_unions
-from proxy.messages.stream.message import Json
-from proxy.messages.wire.headers import Caller, Headers
+from proxy.messages.wire.headers import Caller
 from proxy.routing.providers.anthropic import estimated_count
-from proxy.routing.providers.base import Decoder, Order, Outbound, Provider
+from proxy.routing.providers.base import Order, Outbound, Provider
 from proxy.routing.providers.capabilities import Capabilities
 from proxy.routing.translate import quirks
-from proxy.routing.translate.chunks import read_chunk
-from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.formats import ESTIMATED, FORMATS, translate_request
-from proxy.routing.translate.writer import Translator
 
 _LINES = b"content-type: application/json\r\nuser-agent: seamline/%b\r\n" % __version__.encode()
-_KEPT_HEADERS = {
-    b"retry-after": b"retry-after",
-    b"retry-after-ms": b"retry-after-ms",
-    b"x-should-retry": b"x-should-retry",
-    b"x-request-id": b"request-id",
-}
-
-
-class _Translating(Decoder):
-    reframes = True
-
-    def __init__(self, provider: Provider, translator: Translator, model: str) -> None:
-        self._provider, self._translator, self._model = provider, translator, model
-        self.decode_one_delta = translator.decode_one_delta  # type: ignore[method-assign]  # one call fewer for each event
-
-    @property
-    def model(self) -> str:  # type: ignore[override]
-        return self._translator.model or self._model
-
-    @property
-    def usage(self) -> Json | None:  # type: ignore[override]
-        return self._translator.usage
-
-    @property
-    def billing(self) -> Json | None:  # type: ignore[override]
-        return self._translator.billing or None
-
-    @property
-    def withheld(self) -> int:  # type: ignore[override]
-        return self._translator.withheld
-
-    @property
-    def is_writing(self) -> bool:  # type: ignore[override]
-        return bool(self._translator.held_back or self.withheld)
-
-    def headers(self, headers: Headers) -> Headers:
-        return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
-
-    def feed(self, data: bytes) -> bytes:
-        return self._translator.feed(data)
-
-    def end(self) -> bytes:
-        return self._translator.end()
-
-    def document(self, body: bytes) -> bytes:
-        document = read_chunk(body)
-        return self.feed(body) + self.end() if document is None else self._translator.feed_document(document)
-
-    def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
-        self._provider.note_refusal(status, headers, body)
-        error = translate_error(status if status >= 400 else 502, body)
-        return error.status, error.body
 
 
 class OpenAI(Provider):
@@ -94,7 +38,8 @@ class OpenAI(Provider):
 
     def encode(self, order: Order) -> Outbound:
         made = translate_request(order.draft, self.name, self.settings, order.lessons, order.limit)
-        decoder = _Translating(self, made.translator, order.model)
+        decoder = made.translator
+        decoder.model, decoder.note_refusal = order.model, self.note_refusal
         request = Outbound(FORMATS[self.settings.format].path, made.body, (), "translated", decoder, made.reasons)
         if order.counts_tokens:
             request.reasons = [*request.reasons, ESTIMATED]

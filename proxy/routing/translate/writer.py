@@ -1,13 +1,15 @@
 """Writes a translated answer as Anthropic events. Blocks open lazily, one at a time."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from proxy.messages import signatures
 from proxy.messages.stream.message import MESSAGE_STOP, Json, as_object, block_events
+from proxy.messages.wire.headers import Headers
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.sse import SOLE_EVENT, EventBuffer, EventTooLargeError, each_data, encode_event, frame
 from proxy.messages.wire.text import read_object
+from proxy.routing.providers.base import Decoder
 from proxy.routing.translate.chunks import ends_in_half, read_chunk, read_sound_chunk, rejoin
 from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.parts import shorten
@@ -19,10 +21,20 @@ _DELTA = (
     b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b_delta","%b":%b}}\n\n'
 )
 _NO_USAGE = translate_usage({})
+_KEPT_HEADERS = {
+    b"retry-after": b"retry-after",
+    b"retry-after-ms": b"retry-after-ms",
+    b"x-should-retry": b"x-should-retry",
+    b"x-request-id": b"request-id",
+}
 
 
-class Translator:
+class Translator(Decoder):
     """The base of the response translators, which supply `continuation`, `on_event`, `on_document` and `on_end`."""
+
+    reframes = True
+    billing: Json
+    note_refusal: Callable[[int, Headers, bytes], None]  # The provider sets this, to hear of each error.
 
     def __init__(
         self,
@@ -37,9 +49,7 @@ class Translator:
         writes_for_an_hour: bool = False,
     ) -> None:
         self.reasoning = signatures.Reasoning(provider)  # for the signature of the thinking block that is open
-        self.model = ""  # the upstream's name for it
-        self.usage: Json | None = None
-        self.billing: Json = {}
+        self.billing = {}
         self.is_refusal = False
         self._asked_model, self._long_names, self._limit = asked_model, long_names, limit
         self._stops = Stops(stops) if stops else None
@@ -52,7 +62,7 @@ class Translator:
         self._open = b""
         self._plain_delta = b""  # the template of the open block's deltas, unless stop sequences must be looked for
         self._call_ids: set[str] = set()
-        self.held_back = 0  # bytes that were kept until their block was whole
+        self._held_back = 0  # bytes that were kept until their block was whole
         self._unsent = 0  # characters of calls that are not yet whole, and of output after an early ending
         self._half = b""  # a chunk that ends inside a character, and waits for the next
         self._is_started = self._is_finished = False
@@ -60,8 +70,11 @@ class Translator:
 
     @property
     def withheld(self) -> int:
-        """Characters of output that have come, and are in no event."""
         return self._unsent + (len(self._stops.held) if self._stops else 0)
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._held_back or self.withheld)
 
     def continuation(self, payload: bytes) -> str | None:
         """The text of an event that is only more of the open block, as nearly all are. It changes nothing."""
@@ -78,7 +91,6 @@ class Translator:
         """The stream is over; `terminated` if it said `[DONE]`. Without a call to `finish` it counts as cut."""
 
     def decode_one_delta(self, data: bytes) -> bytes:
-        """Return the event if this read is exactly one delta. Otherwise return `b""`, and change nothing."""
         if self._plain_delta and not self._buffer.torn and not self._half and (event := SOLE_EVENT.fullmatch(data)):
             text = self.continuation(event[1])
             return self._plain_delta % encode(text) if text else b""
@@ -98,7 +110,6 @@ class Translator:
         return self._take()
 
     def end(self) -> bytes:
-        """What is still owed once the upstream has stopped sending."""
         self._is_over = True
         last = self.feed(b"\n\n")  # some servers leave out the final blank line
         if self._half:
@@ -109,9 +120,19 @@ class Translator:
             self.finish(truncated=False)
         return last + self._take()
 
-    def feed_document(self, document: Json) -> bytes:
+    def document(self, body: bytes) -> bytes:
+        if (document := read_chunk(body)) is None:  # It may be a stream under another content type.
+            return self.feed(body) + self.end()
         self.on_document(document)
         return self._take()
+
+    def headers(self, headers: Headers) -> Headers:
+        return [(_KEPT_HEADERS[name], value) for name, value in headers if name in _KEPT_HEADERS]
+
+    def error(self, status: int, headers: Headers, body: bytes) -> tuple[int, bytes]:
+        self.note_refusal(status, headers, body)
+        error = translate_error(status if status >= 400 else 502, body)
+        return error.status, error.body
 
     def note(self, answer: Json, usage: object) -> None:
         """Keep what a chunk or a response says about its price."""
@@ -155,8 +176,8 @@ class Translator:
 
     def hold_back(self, size: int) -> None:
         """Account for input that is kept until its block is whole."""
-        self.held_back += size
-        if self.held_back > self._limit:
+        self._held_back += size
+        if self._held_back > self._limit:
             raise EventTooLargeError
 
     def call(self, call_id: object, name: str, arguments: str, signature: str = "") -> None:

@@ -78,7 +78,7 @@ def test_an_unstreamed_chat_answer():
         "completion_tokens": 3,
         "prompt_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 30},
     }
-    answer = read(new(ChatTranslator).feed_document({"choices": [{"message": said}], "usage": usage}))
+    answer = read(new(ChatTranslator).document(dump({"choices": [{"message": said}], "usage": usage})))
     assert kinds(answer["content"]) == ["text", "tool_use", "tool_use"]
     assert list(answer["usage"].values()) == [10, 3, 60, 30]
 
@@ -102,7 +102,7 @@ def test_responses_streamed_and_not_agree():
         {"type": "response.completed", "response": response},
     )
     streamed = read(translate(ResponsesTranslator, events))
-    assert streamed | {"id": ""} == read(new(ResponsesTranslator).feed_document(response)) | {"id": ""}
+    assert streamed | {"id": ""} == read(new(ResponsesTranslator).document(dump(response))) | {"id": ""}
     assert streamed["content"][0]["thinking"] == "a\n\nb" and streamed["usage"]["input_tokens"] == 5
     assert signatures.read_signature(streamed["content"][0]["signature"]).payload["encrypted_content"] == "whole"
 
@@ -247,7 +247,9 @@ def test_the_shortcut_is_taken_only_between_whole_events(kind, event):
 )
 def test_a_phase_rides_on_a_thinking_block(phase, wants_thinking, expected):
     item = {"type": "message", "phase": phase, "content": [{"text": "a"}]}
-    content = read(new(ResponsesTranslator, wants_thinking=wants_thinking).feed_document({"output": [item]}))["content"]
+    content = read(new(ResponsesTranslator, wants_thinking=wants_thinking).document(dump({"output": [item]})))[
+        "content"
+    ]
     assert kinds(content) == expected
     assert [signatures.read_signature(block["signature"]).phase for block in content[:-1]] == [phase] * (
         len(content) - 1
