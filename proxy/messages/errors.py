@@ -21,7 +21,7 @@ _TYPES = {
 }
 _STATUSES = {kind: status for status, kind in _TYPES.items()}
 
-# Without it, Claude Code retries a refusal in silence for minutes.
+# Without this header, Claude Code retries a refusal in silence for minutes.
 DO_NOT_RETRY = ((b"x-should-retry", b"false"),)
 
 

@@ -23,7 +23,7 @@ _FAILOVER_CAUSES = {
     429: "rate-limit",
     529: "overloaded",
 }
-# These say where a request runs, what it answers and who pays. A translation would lose them.
+# These fields say where a request runs, what kind of answer it gets and who pays. A translation would lose them.
 _CLAUDES_FIELDS = ("inference_geo", "compaction", "billing_policy")
 
 

@@ -24,7 +24,7 @@ def conversation_id(outline: Outline, session: bytes, agent: bytes) -> bytes:
 
 
 def session_name(outline: Outline) -> str:
-    """For a request with no session header. One end user's conversations are different sessions."""
+    """Name the session of a request that has no session header. Each of a user's conversations gets its own."""
     opening, user = _opening_digest(outline) if outline.messages else b"", outline.envelope.user_id
     return (xxh3_128_digest(opening + user.encode()) if user else opening).hex()
 
@@ -32,7 +32,7 @@ def session_name(outline: Outline) -> str:
 def _opening_digest(outline: Outline) -> bytes:
     first = outline.messages[0]
     if not first.conversation:
-        # It is a marked block while it is also the last message, and may be a plain string afterwards.
+        # Only the text counts, since a client may send it as a marked block in one turn and as a string in the next.
         message = outline.body[first.start : first.end]
         is_usual = message.startswith(_USUAL_OPENING) and message.endswith(b'"}')
         content = message[len(_USUAL_OPENING) - 1 : -1] if is_usual else field(message, "content")

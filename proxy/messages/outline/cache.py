@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from proxy.messages.outline.model import Outline
 
-SMALLEST_BODY = 16 * 1024  # a smaller one's outline stays with its connection, which needs no key
+SMALLEST_BODY = 16 * 1024  # A smaller body's outline is kept on its connection, and not here.
 _SAMPLE_BYTES = 4096
 _MESSAGE_BYTES = 600  # what the facts about a typical message weigh
 _PLACEHOLDER_BYTES = 400
@@ -40,9 +40,10 @@ class OutlineCache:
         return entry[0] if entry else None
 
     def put(self, key: Hashable, outline: Outline, now: float, *, is_kept: bool) -> None:
-        """`is_kept`: the body is held for a pause anyway, so it costs nothing more while its turn runs.
+        """Keep an outline. `is_kept` says that its body is held for a pause anyway, and so costs nothing more.
 
-        Any other body may be a one-off. Those get a small part of the room, and past it only their key is noted.
+        Any other new body may never come again, so those share a small part of the room. Once that is full, only the
+        key is noted, and the conversation's next turn is let in.
         """
         if replaced := self._entries.pop(key, None):
             self.size -= replaced[1]

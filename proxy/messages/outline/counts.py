@@ -14,10 +14,10 @@ _ARRAY, _OBJECT = re.compile(rb"\["), re.compile(rb"\{")
 
 
 def check_counts(body: bytes) -> int:
-    """A number that the body's blocks do not exceed. Only a body that could hold too many has them counted."""
+    """Return an upper bound on the body's blocks. Only a body that could hold too many has them counted."""
     most = len(body) // SMALLEST_BLOCK
     if most > MOST_BLOCKS:
-        # A list's first item has no comma before it, but what holds the list has one between its members.
+        # Each block has a comma before it, or is first in a list whose owner has a comma between its members.
         most = body.count(b",") + 2
     return most if most <= MOST_BLOCKS else _count_blocks(body)
 

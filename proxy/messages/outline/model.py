@@ -13,14 +13,14 @@ from proxy.messages.wire.splice import Member
 
 MARKED = 1 << 0  # carries `cache_control`
 THINKING = 1 << 1
-UNSIGNED = 1 << 2
+UNSIGNED = 1 << 2  # thinking with no signature
 MINTED = 1 << 3  # thinking that this proxy signed
 BLANK = 1 << 4  # text that is only white space
 EMPTY = 1 << 5  # empty text, an empty error result, or a message with nothing in it
 CALL = 1 << 6  # a client tool call
 RESULT = 1 << 7  # its result
 CONTENT = 1 << 8  # anything but a client tool's result; in a user message it ends the assistant's turn
-RUNNING = 1 << 9
+RUNNING = 1 << 9  # a result that says its tool is still running, so more may follow
 ODD_ID = 1 << 10  # an id outside the API's pattern
 UNPAIRED = 1 << 11  # client calls and results that need a closer look
 SERVER_CALL = 1 << 12
@@ -32,9 +32,9 @@ MIXED = 1 << 17  # a result with references beside other content
 DEFINITION = 1 << 18  # defines a tool inline
 HIDDEN_TOOLS = 1 << 19  # brings in tools whose names the request does not show
 ADVISOR = 1 << 20  # an Advisor call, result or declaration
-MALFORMED = 1 << 21
-REDACTED = 1 << 22
-UNKNOWN_VARIANT = 1 << 23
+MALFORMED = 1 << 21  # an Advisor block that the API would refuse
+REDACTED = 1 << 22  # encrypted advice
+UNKNOWN_VARIANT = 1 << 23  # an Advisor result of an undocumented type
 PADDED = 1 << 24  # an Advisor block with undocumented fields
 DEFERRED = 1 << 25
 TYPED = 1 << 26  # a tool that Anthropic defines, with no schema of its own
@@ -42,7 +42,7 @@ IMAGE = 1 << 27  # an image, or a result that holds one
 ODD_IMAGE = 1 << 28  # one that is empty, or not of the kind that it is labelled
 ODD_ERROR = 1 << 29  # an error result that holds more than text
 ODD_INPUT = 1 << 30  # a client call whose input is not an object
-LONG_NAME = 1 << 31
+LONG_NAME = 1 << 31  # a client call whose name is over the API's limit
 CITES = 1 << 32  # text with citations
 SOURCE = 1 << 33  # something that text can cite, or a result that holds it
 TOOLSET = 1 << 34  # a call to a member of a toolset, or a result that names one
@@ -127,7 +127,7 @@ class Envelope(Struct):
     system: tuple[Block, ...]
     ttl: str
     forced_tool: str | None
-    is_side_call: bool  # it forces a tool or asks for structured output
+    is_extraction: bool  # It forces a tool or asks for structured output.
     has_resumption: bool
     resumes: bool  # it carries a resumption token
     has_thread: bool
@@ -143,8 +143,8 @@ class Envelope(Struct):
     injection: tuple[tuple[str, ...], bytes, tuple[Tool, ...]] | None = None  # the core list, and `tools` under it
     is_renewable: bool | None = None  # by its settings, filled in on first use
     precedent: Any = None  # what the policies decided for the last turn
-    digest: Any = None  # as on a message
-    memo: Any = None
+    digest: Any = None  # for the cache diagnosis
+    memo: Any = None  # the translation of `system` and `tools`
 
 
 class Outline(Struct):

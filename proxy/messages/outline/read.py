@@ -141,7 +141,7 @@ def _read_whole(body: bytes) -> Outline:
     found = scan_members(body, find_end, _MOST_FIELDS)
     members = {member.key: member for member in found}
     if len(members) < len(found):
-        # Parsers disagree on which one wins, so neither a check nor an edit could be trusted.
+        # Parsers disagree on which of two equal keys wins, so neither a check nor an edit could be trusted.
         repeated = next(member.key for member in found if members[member.key] is not member)
         raise MisfitError(f"the key `{repeated[:50]}` appears twice")
     for member in found if nesting.NEEDS_CHECK else ():
@@ -183,13 +183,13 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
     tools, system = read_tools(wire.tools) if wire.tools else (), read_system(wire.system) if wire.system else ()
     limit = bytes(wire.max_tokens) if len(wire.max_tokens) < _MOST_DIGITS else b""
     envelope = Envelope(
-        wire.model,  # with any more keywords, Python would pass them all through a dict
+        wire.model,  # These go by position, since Python passes a longer list of keywords through a dict.
         bool(wire.stream),
         tools,
         system,
         ttl_of(wire.cache_control),
         forced_tool=forced if isinstance(forced, str) else None,
-        is_side_call=_is_side_call(wire),
+        is_extraction=_is_extraction(wire),
         has_resumption=wire.resumption is not None and wire.resumption.type != "disabled",
         resumes=wire.resumption is not None and _is_given(wire.resumption.token),
         has_thread=wire.thread is not None,
@@ -207,7 +207,7 @@ def _read_envelope(wire: _WireRequest) -> Envelope:
     return envelope
 
 
-def _is_side_call(wire: _WireRequest) -> bool:
+def _is_extraction(wire: _WireRequest) -> bool:
     if wire.tool_choice is not None and wire.tool_choice.type in ("tool", "any"):
         return True
     return _is_given(wire.output_format) or (wire.output_config is not None and _is_given(wire.output_config.format))

@@ -38,12 +38,13 @@ def drop_dangling_citations(draft: Draft) -> int:
 
 
 def drop_citations_of(draft: Draft, lost: Collection[Place]) -> None:
-    """Call it before the sources at these places are removed. No block changes its place."""
+    """Drop the citations that rest on the sources at these places, which are about to go. No block moves."""
     doomed: Doomed = {}
     first_search = min((place for place in lost if _at(draft, place).sources.searches), default=None)
     if first_search is not None:
         doomed = {place: raws for place, raws in _unlisted(draft, lost).items() if place > first_search}
-    # A document's number counts those before it. Only its own message is sure to have counted the lost one.
+    # A citation names a document by its position, which shifts when an earlier one goes. Only citations in the lost
+    # document's own message are sure to have counted it, so only those are dropped.
     documents = 0
     opened = draft.open_found(m.CITES)
     for _, found in groupby(draft.find(m.CITES | m.SOURCE), lambda item: item[0][0]):
@@ -77,7 +78,7 @@ def _seal(citation: bytes) -> str:
 
 
 def _unlisted(draft: Draft, lost: Collection[Place]) -> Doomed:
-    """Citations of an address that no earlier search result has, the lost ones apart."""
+    """The citations of an address that no earlier search result lists. Results at `lost` do not count."""
     urls: set[str] = set()
     found: Doomed = {}
     places = [place for place, block in draft.find(m.CITES | m.SOURCE) if block.sources.searches and place not in lost]

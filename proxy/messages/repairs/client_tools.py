@@ -16,7 +16,7 @@ from proxy.messages.repairs.tool_blocks import part_as_text
 from proxy.messages.wire import splice
 
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
-# Without it, a tool's output would read as the user's own words.
+# Without this label, a tool's output would read as the user's own words.
 _ORPHAN_LABEL = text_block("Output of an earlier tool call:")
 
 

@@ -31,7 +31,7 @@ DOCUMENT = "document-refused"
 INNER_MARKER = "inner-marker"
 INJECTION = "injection-refused"
 MARKERS = "markers-refused"
-OWN_EDITS = (INJECTION, MARKERS)  # what the proxy added by choice, and takes back on any refusal
+OWN_EDITS = (INJECTION, MARKERS)  # Seamline made these edits by choice, and undoes them if no heal fits a 400.
 ALWAYS = ("*",)  # the lesson of a heal that names nothing in particular
 _PATH_INDEX = re.compile(r"(?<=\.)\d+")
 
@@ -162,7 +162,7 @@ HEALS = (
 
 
 def diagnose(refusal: Refusal, heals: Sequence[Heal], *, injected: bool, marked: bool = False) -> Lessons:
-    """The lessons that this refusal adds to, each whole. Every row that fits has its say."""
+    """Return each lesson that this refusal adds to, with what it already held. Every heal that matches is used."""
     learned: dict[str, frozenset[str]] = {}
     for heal in heals:
         known = learned.get(heal.cause) or refusal.known.get(heal.cause, frozenset())

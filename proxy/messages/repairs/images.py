@@ -23,7 +23,7 @@ _REFUSED = text_block("(An image was left out, because the API could not take it
 
 
 class Attachment:
-    """The source of an image or a document."""
+    """The source of an image or a document. Its seal is a checksum, by which later turns recognise it."""
 
     def __init__(self, block: Block) -> None:
         source = field(block.raw, "source")
@@ -42,7 +42,7 @@ class Attachment:
 
 
 def refused_images(draft: Draft, error: str) -> list[str]:
-    """The seals of all that have the error's fault, since it names only one; or else of all that might have it."""
+    """The seals of every image with the error's fault, though it names only one; or else of all that might have it."""
     blocks = draft.open_found(m.IMAGE).values()
     parts = (part for block in blocks for part in (parts_of(block) if block.traits & m.RESULT else [block]))
     images = [Attachment(part) for part in parts if part.type == "image"]

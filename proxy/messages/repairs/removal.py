@@ -51,7 +51,7 @@ def remove_blocks(draft: Draft, places: Iterable[Place]) -> int:
 
 
 def edit_blocks(draft: Draft, edits: Edits, *, empty: Collection[int] = (), moving: bool = False) -> None:
-    """Put opened blocks in the place of others; none removes it. `empty` names messages that have no blocks and go.
+    """Replace the block at each place with opened blocks, or with none. `empty` names blockless messages to remove.
 
     With `moving`, a removed block is inserted elsewhere by the same edits, and takes its marker along.
     """
@@ -145,7 +145,7 @@ def _must_stay(emptied: Message, before: Message | None, after: Message | None) 
         return emptied.has_output_config
     is_continued = after is not None and after.role == emptied.role
     if emptied.role == "user":
-        # Every user turn was once the final one, and needed its stand-in then. Keeping it keeps the prefix.
+        # This turn needed a stand-in when it was the last one, so it must keep it, or the cached prefix would change.
         is_continued = is_continued and after is not None and after.origin <= emptied.origin + 1
         return not is_continued and (before is None or before.role != "user")
     if is_continued or after is None:  # at the end, a stand-in would be a prefill

@@ -31,7 +31,7 @@ def _flat_tool(tool: bytes) -> bytes:
     changes: dict[str, bytes | None] = dict.fromkeys(_UNIONS)
     changes |= {"type": b'"object"', "properties": b"{%b}" % properties}
     changes["required"] = b"[%b]" % b",".join(required) if required else None
-    if is_closed:  # strict tools must be
+    if is_closed:  # A strict tool's schema must stay closed.
         changes["additionalProperties"] = b"false"
     return edit_object(tool, input_schema=edit_object(schema, **changes))
 

@@ -72,7 +72,7 @@ class Pairing:
         return self._open(event, raw)
 
     def start_text(self, index: int, raw: bytes) -> bytes:
-        """`start`, for an empty text block that has not been decoded."""
+        """Do what `start` does, for an empty text block whose event has not been decoded."""
         if self.is_changed or self._held:
             return self.start({"type": "content_block_start", "index": index, "content_block": _NO_TEXT}, raw)
         self._routes[index], self._next_index = index, index + 1
@@ -96,7 +96,7 @@ class Pairing:
             self._held.append((event, raw))
             if event["type"] == "content_block_stop":
                 return self._release_call()
-            if len(self._held) > 64:  # an empty input does not take this many
+            if len(self._held) > 64:  # A sound call has an empty input, which takes far fewer events.
                 self._drop_held()
         return b""
 
@@ -110,7 +110,7 @@ class Pairing:
         return bool(self._held or self._unanswered)
 
     def end(self, *, goes_on: bool) -> bytes:
-        """`goes_on`: a later request can still bring the results of calls that are unanswered."""
+        """Close the unanswered calls, unless `goes_on` says that a later request can still bring their results."""
         self._drop_held()
         if not self._unanswered or goes_on:
             return b""

@@ -47,7 +47,7 @@ def is_whole(image: bytes) -> bool:
     if image.startswith(b"GIF8"):
         return image.endswith(b"\x00;")
     if image.startswith(b"\xff\xd8"):
-        return image.rfind(b"\xff\xd9") > image.rfind(b"\xff\xda") > 0  # a thumbnail has an end of its own
+        return image.rfind(b"\xff\xd9") > image.rfind(b"\xff\xda") > 0  # A thumbnail has an end marker too.
     return image.startswith(b"WEBP", 8) and len(image) >= 8 + int.from_bytes(image[4:8], "little")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-# These are numbers, since `in` first tries bytes as a number, and that exception costs more than the search.
+# These are ints, since `b"\r" in data` first tries its operand as an int, which costs more than the search.
 CR, _LF = b"\r\n"
 _TWO_LINE_ENDS = (b"\n\n", b"\n\r", b"\r\r")
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
@@ -36,7 +36,7 @@ class EventBuffer:
         # A blank line's first two bytes may have come in the last read.
         start = max(len(torn) - 2, 0)
         torn += data
-        # After a CRLF, a last CR is taken for half of another. Any other ends its line at once.
+        # A final CR after a CRLF is probably half of another CRLF, so it waits. Any other CR ends its line at once.
         stop = len(torn) - torn.endswith(b"\r\n\r")
         last = max(torn.rfind(ends, start, stop) for ends in _TWO_LINE_ENDS)
         end = last + 2 + torn.startswith(b"\r\n", last + 1) if last >= 0 else 0

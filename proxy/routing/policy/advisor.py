@@ -84,7 +84,7 @@ def _has_own_function(draft: Draft) -> bool:
 
 def _invites_offer(draft: Draft) -> bool:
     """Whether this is an agent's own turn with no Advisor declared. Titles, hooks and extractions need no advice."""
-    if draft.envelope.is_side_call or any(tool.traits & m.ADVISOR for tool in draft.declared_tools()):
+    if draft.envelope.is_extraction or any(tool.traits & m.ADVISOR for tool in draft.declared_tools()):
         return False
     return any(tool.type.startswith(_CLIENT_TOOL_TYPES) for tool in draft.tools)
 

@@ -20,7 +20,7 @@ def append_answer(draft: Draft, so_far: Json) -> None:
         *messages, last = messages
         answer = draft.rebuild(last, [*draft.open(last), *draft.open(answer)])
     draft.set_messages([*messages, answer])
-    if draft.member("fallback_credit_token"):  # it is spent, and holds only for the body that was refused
+    if draft.member("fallback_credit_token"):  # The token holds only for the body that was first refused.
         draft.set_member("fallback_credit_token", None)
     if token or draft.resumes:  # the client's own token is spent
         _set_field(draft, "resumption", b'{"type":"enabled"}', token=encode(token) if token else None)

@@ -56,7 +56,7 @@ class Plan(Struct):
     deferred_tokens: int = 0  # an estimate
     faults: dict[str, Exception] = {}  # by stage
     precedent: Precedent | None = None  # for the next turn
-    is_marked: bool = False  # by us
+    is_marked: bool = False  # Seamline added cache markers.
     order: Order | None = None  # what `request` was made from
     renewal: Outbound | None = None  # the request that would keep its cache entry warm
 
@@ -69,7 +69,7 @@ class _Job(Struct):
     so_far: Json | None
     observer: Observer | None
     model: str = ""  # the provider's id for it
-    case: tuple[object, ...] = ()  # what a precedent must match; nothing for a request that is out of the ordinary
+    case: tuple[object, ...] = ()  # A precedent must match this. It is empty for a request that may use none.
 
 
 Stages = tuple[tuple[str, Callable[[_Job, Draft, Plan], Iterable[str]]], ...]
@@ -81,7 +81,7 @@ def _advisor_policy(job: _Job, draft: Draft, plan: Plan) -> Iterable[str]:
     refused = healing.ADVISOR in job.lessons
     ruling = advisor.apply_advisor_policy(draft, job.table, ask.scope, target.provider, ask.lane, refused=refused)
     if ruling.allowance and job.so_far is not None and draft.envelope.forced_tool == advisor_shape.NAME:
-        advisor.release_tool_choice(draft)  # or the executor could never do anything else
+        advisor.release_tool_choice(draft)  # Otherwise the executor could only ever ask for advice.
     plan.ruling = ruling
     if ruling.trimmed:
         return (ADVISOR_TRIMMED,)
@@ -226,7 +226,7 @@ def _run(stages: Stages, job: _Job, plan: Plan) -> dict[str, Exception] | None:
             return {name: error}
         if reasons:
             plan.reasons += reasons
-            if job.observer and stage is not _repairs:  # which reports rule by rule
+            if job.observer and stage is not _repairs:  # Repairs report rule by rule themselves.
                 job.observer(plan.reasons[-1], before, draft)
     return None
 

@@ -10,13 +10,13 @@ from proxy.routing.policy.advisor import Ruling
 
 # The policies look inside messages that have any of these, so no earlier decision can stand for such a history.
 _LOOKED_INTO = m.DEFINITION | m.LOOSE | m.PADDED | m.UNKNOWN_VARIANT
-# Of these, they ask only whether the history has any.
+# For these traits, the policies ask only whether the history has any.
 _ASKED_ABOUT = m.ADVISOR | m.SEARCH | m.REFERENCES | m.DEFERRED
 DECIDING_TRAITS = _LOOKED_INTO | _ASKED_ABOUT
 
 
 class Precedent(Struct, gc=False):
-    """It holds nothing of the messages. It stands for a request with the same tools, and for no other."""
+    """The policies' edits outside the messages. They hold only for a request with the same tools and `case`."""
 
     case: tuple[object, ...]  # all else that the policies read: the config, the target, the caller and the traits
     preamble: Preamble
@@ -34,7 +34,7 @@ def can_stand(draft: Draft, ruling: Ruling, reasons: list[str]) -> bool:
         draft.traits & _LOOKED_INTO
         or draft.messages is not draft.outline.messages
         or draft.system is not draft.envelope.system
-        or (has_advisor and draft.traits & _ASKED_ABOUT and not ruling.forwards)  # a later block may have to go
-        or ruling.allowance is not None  # which shrinks with each use
-        or SEARCH_EXPANDED in reasons  # which loads the tools that the history calls
+        or (has_advisor and draft.traits & _ASKED_ABOUT and not ruling.forwards)  # They may remove a later block.
+        or ruling.allowance is not None  # An allowance shrinks with each use.
+        or SEARCH_EXPANDED in reasons  # Expansion loads the tools that the history calls.
     )

@@ -23,7 +23,7 @@ def is_renewable(draft: Draft) -> bool:
 
 def _has_renewable_settings(outline: Outline) -> bool:
     envelope = outline.envelope
-    if envelope.is_side_call or envelope.has_thread or envelope.resumes:
+    if envelope.is_extraction or envelope.has_thread or envelope.resumes:
         return False
     if any(outline.member(name) not in (b"", b"null") for name in ("compaction", "fallback_credit_token")):
         return False

@@ -43,7 +43,7 @@ def inject(draft: Draft, settings: Server) -> bool:
     defers = [
         tool.type == "custom" and tool.name.casefold() not in core and tool.name != forced for tool in draft.tools
     ]
-    if envelope.has_thread or not any(defers) or (envelope.is_side_call and _must_call_any(draft)):
+    if envelope.has_thread or not any(defers) or (envelope.is_extraction and _must_call_any(draft)):
         return False
     raws = []
     search_tool = _SEARCH_TOOL

@@ -204,7 +204,7 @@ class Provider:
         framing = request.framing
         if framing is None:  # a compressed stream could not be passed on as it is
             framing = b"accept-encoding: identity\r\ncontent-length: %d\r\n" % sum(map(len, request.body))
-        # A connection's next request mostly has the same lines.
+        # The head is kept on the caller, since a connection's next request mostly needs the same one.
         case = self, request.method, request.path, request.betas, request.decoder is UNCHANGED
         if caller.last_head[0] != case:
             start = f"{request.method} {self.target(request)} HTTP/1.1\r\n".encode(errors="surrogateescape")

@@ -19,7 +19,7 @@ from proxy.routing.providers.cloud import Cloud, CloudDecoder, CountDecoder
 from proxy.routing.providers.cloud_errors import cloud_error
 from proxy.routing.providers.model_ids import path_segment, without_geography
 
-# This version stands for 2023-06-01. The later one only refuses more, and older models refuse it.
+# This is Bedrock's name for API version 2023-06-01. Its newer version is only stricter, and older models refuse it.
 _VERSION = b'"bedrock-2023-05-31"'
 _DELTA = b'{"type":"content_block_delta"'
 _EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)

@@ -39,7 +39,7 @@ _FIELDS = {
     "server-side-fallback": "fallbacks",
     "fast-mode": "speed",
 }
-# Betas that clouds have long taken, each with the field that shows a need for it.
+# Clouds have long taken these betas. Each is given with the field whose presence shows that a request needs it.
 _SETTLED = {
     "context-1m": "model",
     "tool-search-tool": "tools",
@@ -49,9 +49,9 @@ _SETTLED = {
     "compact": "context_management",
     "effort": "output_config",
 }
-# These fields would be refused or ignored without the betas that start so.
+# Each of these fields is refused or ignored without its beta, whose name starts as given.
 _NEEDED_BETAS = {"compaction": "compact-", "billing_policy": "user-profiles-"}
-# Without one of these the question, its place or its payer would change, so the client must get the refusal.
+# Leaving one of these out would change what is asked, where it runs or who pays, so the client gets the refusal.
 _ESSENTIAL = frozenset(
     (
         *("model", "messages", "system", "tools", "tool_choice", "max_tokens", "stream", "stop_sequences", "thinking"),
@@ -117,7 +117,7 @@ def apply_lessons(draft: Draft, lessons: Lessons) -> Iterator[str]:
     if BETA in lessons and leave_out(draft, lessons[BETA]):
         yield f"healed-{BETA}"
     fields = lessons.get(FIELD, frozenset())
-    if "output_config" in fields and _has_output_format(draft):  # it was learned from a request that could do without
+    if "output_config" in fields and _has_output_format(draft):  # The earlier request had no format to lose.
         fields -= {"output_config"}
     if fields and leave_out(draft, (), fields):
         yield f"healed-{FIELD}"
@@ -178,7 +178,7 @@ def _without_attribution(draft: Draft, _: frozenset[str]) -> bool:
     return True
 
 
-# A hop that counts as first-party may still end at Foundry, whose words these are.
+# These words are Foundry's, but a host that is marked as first-party may lead to Foundry too.
 FIRST_PARTY_HEALS = (*healing.HEALS, Heal(FIELD, "structured_outputs not supported", learn=_strict_tools))
 GATEWAY_HEALS = (*FIRST_PARTY_HEALS, Heal(FIELD, "Extra inputs are not permitted", learn=_refused_fields))
 HEALS = (

@@ -98,7 +98,7 @@ class Cloud(CloudAuth, Anthropic):
 
     def __init__(self, name: str, settings: schema.Provider, *, is_default: bool) -> None:
         self.endpoint = clouds.endpoint_of(settings)
-        # These two read the user's profile from the body of a Messages request, and ignore its header.
+        # InvokeModel and Mantle read the user's profile from the body of a Messages request, and ignore its header.
         self._moves_profile = settings.format == "bedrock" or self.endpoint is clouds.MANTLE
         self._profile = ""
         if self._moves_profile and settings.headers:
@@ -117,7 +117,7 @@ class Cloud(CloudAuth, Anthropic):
         self._refused_betas = offer.refused_betas.union(() if self.capabilities.advisor else ["advisor-tool"])
         if self.endpoint is clouds.MANAGED:
             self.key_style = "bearer"
-        # A signature covers the body, and other paths' bodies are streamed.
+        # Other paths' bodies are streamed, so AWS's signature, which covers the body, cannot be made for them.
         if settings.auth == "aws" or settings.format != "anthropic":
             self.relays_paths = False
         if self.endpoint in (clouds.BEDROCK, clouds.MANTLE, clouds.VERTEX, clouds.FOUNDRY):

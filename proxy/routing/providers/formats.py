@@ -16,7 +16,7 @@ from proxy.routing.providers.vertex import Vertex
 
 
 class _OpenAIAtCloud(CloudAuth, OpenAI):
-    pass
+    """An OpenAI-style provider that takes a cloud's credential."""
 
 
 def _openai(name: str, settings: schema.Provider, *, is_default: bool) -> Provider:

@@ -50,7 +50,7 @@ class Conversation:
     def __init__(
         self, draft: Draft, dialect: q.Dialect, settings: Provider, write: TurnWriter, declare: Callable[[Json], Json]
     ) -> None:
-        """`write` and `declare` give the format's form of a turn and of a function."""
+        """`write` puts a turn into the provider's format, and `declare` a function."""
         self.settings, self.quirks, self._draft = settings, dialect.quirks, draft
         self.request = {key: msgspec.json.decode(raw) for key in _SETTINGS if (raw := draft.member(key))}
         self.preamble = preamble = _preamble(draft, dialect, declare)

@@ -42,7 +42,7 @@ class Notes(Struct, gc=False):
 
 
 class Piece(Struct, gc=False):
-    """A translated message or turn. It never changes, and holds wherever its first three fields do."""
+    """A translated message or turn. A later turn reuses it if its first three fields still match."""
 
     dialect: Dialect
     orphans: tuple[str, ...]  # ids that it answers, though no such call is waiting

@@ -75,7 +75,7 @@ def _row(
     also: tuple[str, ...] = (),
     statuses: tuple[int, ...] = (400, 422),
 ) -> Heal:
-    """`quirks`, and those that `read` finds, answer the refusal itself. `also` are the ones that would follow."""
+    """Make a heal. `quirks`, and those that `read` finds, mend the refusal. `also` are this host's other quirks."""
 
     def learn(refusal: Refusal) -> Iterable[str]:
         found = {*quirks, *(read(refusal) if read else ())}

@@ -129,7 +129,7 @@ class ResponsesTranslator(Translator):
             item.is_said |= any(part.get("text") or part.get("refusal") for part in parts)
             self.close_block()
         elif item.kind == "reasoning":
-            # Its block stays open, to take the phase of a message that may follow. A block carries one payload.
+            # The thinking block stays open, to carry the next message's phase. It can carry only one payload.
             if not item.is_said or self.reasoning.payload:
                 self.close_block()
             if parts or whole.get("encrypted_content"):

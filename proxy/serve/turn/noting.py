@@ -11,7 +11,11 @@ from proxy.serve.exchange import Exchange
 
 
 def note_plan(exchange: Exchange, plan: Plan, target: Target, *, is_own: bool, may_continue: bool) -> Note | None:
-    """`is_own`: it runs on the caller's credential. `may_continue`: a later turn may, as none does a compaction."""
+    """Note what added markers and renewals could do for this turn.
+
+    `is_own` says that it runs on the caller's credential. `may_continue` is false if no turn will build on this one,
+    as with a request for a summary.
+    """
     key, settings, renewer = exchange.scope.key, exchange.table.config.cache, exchange.runtime.renewer
     draft, provider, keep_warm = plan.draft, target.provider, key.keep_warm or settings.keep_warm
     note, outline = Note(provider.cache_rules.lifetime or USUAL_LIFETIME), draft.outline

@@ -67,7 +67,7 @@ def query_of(exchange: Exchange) -> str:
 
 
 def remember(exchange: Exchange, plan: Plan, *, is_kept: bool) -> None:
-    """Leave what the next turn can reuse. `is_kept`: the body stays in memory for this turn's answer anyway."""
+    """Keep what the next turn can reuse. `is_kept` says that the body stays in memory for this turn anyway."""
     outline = plan.draft.outline
     if outline.envelope.tools:
         outline.envelope.precedent = plan.precedent

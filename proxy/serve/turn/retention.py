@@ -12,8 +12,8 @@ class Need(Enum):
     """What the body is wanted for after the commit point."""
 
     NOTHING = auto()
-    PAUSE = auto()  # given up if there is no room, and the pause is then relayed
-    ADVISOR = auto()  # which cannot do without it
+    PAUSE = auto()  # If there is no room, the body goes and a pause is relayed.
+    ADVISOR = auto()  # The body stays even if there is no room, since a consultation needs it.
 
 
 class Retention(Struct, gc=False):

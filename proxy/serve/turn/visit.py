@@ -73,9 +73,9 @@ class Visit:
         delays_commit: bool,
         is_own: bool,
     ) -> None:
-        """`delays_commit`: wait for the first content, so that an early error can still fail over.
+        """With `delays_commit`, the response waits for its first content, so that an early error can still fail over.
 
-        `is_own`: it runs on the caller's credential.
+        `is_own` says that the request runs on the caller's credential.
         """
         self._exchange, self._client, self._retention, self._recall = exchange, client, retention, recall
         self.target, self._delays_commit, self._is_own = target, delays_commit, is_own
@@ -109,7 +109,7 @@ class Visit:
             delays_commit=self._delays_commit or so_far is not None,
             streams=ask.outline.envelope.stream,
         )
-        del ask, plan  # this frame lasts as long as the stream
+        del ask, plan  # This frame lasts as long as the stream, and must not keep the body.
         if record.overhead is None:
             record.overhead = time.monotonic() - record.read_at
         purpose = "continuation" if so_far is not None else "heal" if self._heals else "request"
@@ -236,8 +236,8 @@ class Visit:
     def _would_continue(self, plan: Plan) -> bool:
         """Whether a pause in the answer would be continued here."""
         mode = self._exchange.table.server.pause_turn
-        may_not_continue = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
-        if not (mode == "continue" or (mode == "auto" and may_not_continue)) or self._recall.counts_tokens:
+        client_may_not_resume = self._exchange.caller.session or plan.watch.has_advisor or plan.injected
+        if not (mode == "continue" or (mode == "auto" and client_may_not_resume)) or self._recall.counts_tokens:
             return False
         return self.target.provider.capabilities.runs_claude and not plan.draft.envelope.has_thread
 
