@@ -17,7 +17,7 @@ class Item:
     index: int | None = None
     opening: Json = field(default_factory=dict)  # a call, as it was announced
     arguments: list[str] = field(default_factory=list)
-    is_said: bool = False  # its text has gone out, in deltas or whole
+    is_said: bool = False  # It has gone out, in deltas or whole.
     is_finished: bool = False
 
 

@@ -118,8 +118,11 @@ class ResponsesTranslator(Translator):
         if item.kind == _CALL:
             streamed, item.arguments = "".join(item.arguments), []
             self._unsent -= len(streamed)
-            call = item.opening | whole
-            self.call(call.get("call_id"), str(call.get("name") or "unknown"), str(call.get("arguments") or streamed))
+            item.opening |= {name: whole[name] for name in ("call_id", "name") if name in whole}
+            if arguments := whole.get("arguments") or streamed:
+                self._send_call(item, str(arguments))
+            else:  # The final output may yet have them.
+                self.hold_back(len(str(item.opening)))
         elif item.kind == "message":
             self._phase = str(whole.get("phase") or "")
             for part in parts:
@@ -137,6 +140,10 @@ class ResponsesTranslator(Translator):
             if whole.get("encrypted_content"):
                 self.reasoning.payload = {"id": whole.get("id"), "encrypted_content": whole["encrypted_content"]}
 
+    def _send_call(self, item: Item, arguments: str) -> None:
+        item.is_said = True
+        self.call(item.opening.get("call_id"), str(item.opening.get("name") or "unknown"), arguments)
+
     def _say(self, text: object) -> None:
         if text and self._phase:
             # A client that asked for no thinking may take a plain answer's first block for its text.
@@ -146,14 +153,19 @@ class ResponsesTranslator(Translator):
             self._phase = ""
         self.text(text)
 
+    def _settle(self, item: Item, whole: Json) -> None:
+        if not item.is_finished or (item.kind != "reasoning" and not item.is_said):
+            self._finish_item(item, whole)
+        if item.kind == _CALL and not item.is_said:
+            self._send_call(item, "")
+
     def _on_ending(self, response: Json) -> None:
-        """Some servers show an item only here, and some never finish one."""
+        """Some servers show an item, or its content, only here, and some never finish one."""
         for item, whole in self._items.pair(list(map(as_object, as_list(response.get("output"))))):
-            if not item.is_finished or (item.kind == "message" and not item.is_said):
-                self._finish_item(item, whole)
+            self._settle(item, whole)
         for item in self._items.all:
-            if not item.is_finished and item.opening:
-                self._finish_item(item, {})
+            if item.opening:
+                self._settle(item, {})
         reason = as_object(response.get("incomplete_details")).get("reason")
         self.is_refusal |= reason == "content_filter"
         self.finish(truncated=reason not in (None, "content_filter"))

@@ -134,10 +134,13 @@ def test_each_item_is_said_once(finishing, names, streamed):
     assert said(items) == EVERYTHING
 
 
-def test_a_message_that_finishes_empty_takes_its_text_from_the_final_output():
-    item = says(1)[0]
-    done = {"type": "response.output_item.done", "item": item | {"content": []}}
-    assert said(openai_stream(done, {"type": "response.completed", "response": {"output": [item]}}))[2] == "say 1"
+def test_an_item_that_finishes_empty_takes_its_content_from_the_final_output():
+    items = says(1)[0], calls(1)[0]
+    empty = [{"type": "response.output_item.done", "item": item | {"content": [], "arguments": ""}} for item in items]
+    completed = {"type": "response.completed", "response": {"output": items}}
+    assert said(openai_stream(*empty, completed))[2:] == ("say 1", [1])
+    content = read(as_relayed(ResponsesTranslator, [*openai_stream(*empty), *ENDING]))["content"]
+    assert content == [tool_use("c1", "A", {})]
 
 
 def test_a_call_that_is_never_finished_or_listed_still_goes_out():
