@@ -93,20 +93,19 @@ class Spending:
         return {scope: found[scope] for scope in scopes}
 
 
-def spent_by_keys(db: Database, keys: Mapping[str, Key], now: float) -> dict[str, int]:
-    """What counts against each key's budget in its present period."""
+def spent_by(db: Database, owners: Mapping[str, Key | Team], now: float) -> dict[str, int]:
+    """What counts against each key's or team's budget in its present period."""
     days = {length: period_at(now, length).first_day for length in ("day", "week", "month")}
-    scopes = [BudgetScope(name, days[key.budget_period]) for name, key in keys.items()]
-    return {scope.key: cost for scope, cost in Spending().read(db, scopes, now).items()}
-
-
-def spent_by_team(db: Database, name: str, team: Team, now: float) -> int:
-    scope = BudgetScope(TEAM_MARK + name, period_at(now, team.budget_period).first_day)
-    return Spending().read(db, [scope], now)[scope]
+    scopes = {
+        name: BudgetScope(TEAM_MARK + name if isinstance(owner, Team) else name, days[owner.budget_period])
+        for name, owner in owners.items()
+    }
+    spent = Spending().read(db, scopes.values(), now)
+    return {name: spent[scope] for name, scope in scopes.items()}
 
 
 class Holder:
-    """One process's row."""
+    """Keeps one process's row in the table of reservations."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -178,7 +177,7 @@ def _count_held(claims: dict[BudgetScope, Claim], held: str) -> None:
 
 
 def _grant(claims: Sequence[Claim], ask: ReservationRequest) -> bool:
-    """What must fit may also come out of this process's own spare."""
+    """Reserve the amount if there is room. An ask with `must_fit` may also use this process's own spare."""
     if any(claim.unheld + claim.spare < ask.amount if ask.must_fit else claim.unheld <= 0 for claim in claims):
         return False
     for claim in claims:

@@ -16,7 +16,7 @@ from proxy.money.bills import Bill
 from proxy.money.budgets import Account, Budgets, Reservation, teams_as_keys
 from proxy.money.ledger.database import LedgerError
 from proxy.money.ledger.ledger import Ledger
-from proxy.money.ledger.reservations import TEAM_MARK, Holder, spent_by_keys
+from proxy.money.ledger.reservations import TEAM_MARK, Holder, spent_by
 from proxy.money.units import dollars
 from proxy.observe.log import Log
 from proxy.observe.metrics import Metrics
@@ -120,7 +120,7 @@ class Limits:
             self._is_reconfigured.clear()
             if keys := self._gauged:
                 with contextlib.suppress(LedgerError):
-                    spent = await self._ledger.read(partial(spent_by_keys, keys=keys, now=time.time()))
+                    spent = await self._ledger.read(partial(spent_by, owners=keys, now=time.time()))
                     for number, (name, key) in enumerate(keys.items()):
                         if self._gauged is keys and key.budget_usd is not None:
                             self._show(name, key.budget_usd, max(key.budget_usd - dollars(spent[name]), 0))
