@@ -19,10 +19,11 @@ _MOST_NAMES = 200
 _LONGEST_REQUEST = micros(3600)
 _ABOUT_MISSES = frozenset(("cause", "where", "missed"))
 _ITS_ROWS = "FROM requests WHERE session = s.session AND session <> '' AND key = s.key"
+_LATEST = "ORDER BY at DESC, id DESC LIMIT 1"
 
 
 def _last_turn(test: str) -> str:
-    return f"(SELECT outcome || ' ' || entry {_ITS_ROWS} AND {test} AND {IS_TURN} ORDER BY at DESC, id DESC LIMIT 1)"
+    return f"(SELECT outcome || ' ' || entry {_ITS_ROWS} AND {test} AND {IS_TURN} {_LATEST})"
 
 
 # The main conversation decides how a session ended. If every call looks like a side call, the side calls decide.
@@ -31,7 +32,9 @@ _MAIN = f"agent = '' AND NOT {IS_SIDE_CALL}"
 _HAS_MAIN = f"EXISTS (SELECT 1 {_ITS_ROWS} AND provider <> '' AND {_MAIN} AND {IS_TURN})"
 _ENDING = f"""COALESCE(CASE WHEN {_HAS_MAIN} THEN {_last_turn(_MAIN)} END, {_last_turn("agent = ''")},
     {_last_turn("TRUE")})"""
-_COLUMNS = f"""s.session, s.key, s.team, s.model, s.outcome, s.status, first_at, last_at, {_ENDING},
+# A request that was refused unread names no model, so the one before it tells.
+_MODEL = f"COALESCE(NULLIF(s.model, ''), (SELECT model {_ITS_ROWS} AND requests = 1 AND model <> '' {_LATEST}))"
+_COLUMNS = f"""s.session, s.key, s.team, {_MODEL}, s.outcome, s.status, first_at, last_at, {_ENDING},
     (SELECT COUNT(*) {_ITS_ROWS} AND requests = 1 AND output = 0 AND NOT ({IS_TURN})),
     (SELECT COUNT(*) {_ITS_ROWS} AND agent <> '' AND errors > 0), {", ".join(f"s.{name}" for name in AMOUNTS)},
     (SELECT COALESCE(SUM(unpriced), 0) FROM unpriced_requests u WHERE u.session = s.session AND u.key = s.key),

@@ -223,3 +223,16 @@ async def test_back_finds_a_ranking_as_long_as_it_was_left(team, page):
     await expect(page.locator(".chip").first).to_contain_text("Key key-7")
     await page.go_back()
     await expect(page.get_by_role("link", name="key-7")).to_be_focused()
+
+
+async def test_a_session_that_was_refused_unread_keeps_its_model_and_axes_count_in_whole_units(team, page):
+    refused = stored(session="s", model="", cost=0, outcome="rejected", status=401)
+    store(team, [stored(ago(5), session="s", cost=180_000_000), refused])
+    await visit(page, team)
+    await expect(page.locator(".plot text").filter(has_text="$")).to_have_text(
+        ["$0", "$0.05", "$0.10", "$0.15", "$0.20"]
+    )
+    await page.get_by_role("navigation").get_by_role("link", name="Sessions").click()
+    await expect(page.locator("tbody td").first).to_contain_text("claude-sonnet-4-6")
+    await page.get_by_role("link", name="s", exact=True).click()
+    await expect(page.locator(".plot text").nth(1)).to_have_text("1")

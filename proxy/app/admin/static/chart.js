@@ -112,7 +112,7 @@ function barAt(x, scale, marks) {
 }
 
 function measure({ series, marks, lanes, height, axisFormat }, count, width) {
-  const tallest = series[0].values.reduce((most, _, bar) => Math.max(most, stackAt(series, bar)), 0) || 1;
+  const tallest = series[0].values.reduce((most, _, bar) => Math.max(most, stackAt(series, bar)), 0) || 5;
   const magnitude = 10 ** Math.floor(Math.log10(tallest / 4));
   const tick = [1, 2, 2.5, 5, 10].find((size) => size * magnitude * 5 >= tallest) * magnitude;
   const ticks = Array.from({ length: Math.ceil(tallest / tick) + 1 }, (_, index) => index * tick);

@@ -10,10 +10,12 @@ const date = (options) => {
 export const DAY = 86_400_000;
 
 const cents = dollars();
+const exact = dollars({ maximumFractionDigits: 12, trailingZeroDisplay: "stripIfInteger" });
+const thousands = dollars({ notation: "compact", maximumSignificantDigits: 3 });
 const fractionOfACent = dollars({ maximumSignificantDigits: 2 });
 
 export const usd = (amount) => (amount > 1e-10 && amount < 0.01 ? fractionOfACent : cents)(amount);
-export const roundUsd = dollars({ notation: "compact", maximumSignificantDigits: 3 });
+export const roundUsd = (amount) => (amount < 1000 ? exact : thousands)(amount);
 export const whole = number();
 export const compact = number({ notation: "compact", maximumSignificantDigits: 3 });
 export const percent = (share) => (Number.isFinite(share) ? `${(share * 100).toFixed(1)}%` : "–");
