@@ -96,7 +96,9 @@ def run(
     sessions: Annotated[int | None, _option("Sessions for each kind of damage.", Plan.sessions, min=1)] = None,
     fleets: Annotated[str | None, _option("Agents, for capacity.", Plan.fleets)] = None,
     delay_ms: Annotated[float, _option("The event delay that capacity allows.", min=0)] = Plan.delay_ms,
-    rates: Annotated[str | None, _option("Requests a second, for latency.", Plan.rates)] = None,
+    rates: Annotated[
+        str | None, _option("Requests a second, for latency, which has short answers.", Plan.rates)
+    ] = None,
     streams: Annotated[str | None, _option("Open streams, for memory.", Plan.streams)] = None,
     sizes: Annotated[str | None, _option("Transcript sizes in KB, for size.", Plan.sizes)] = None,
     workers: Annotated[str | None, _option("Measure Seamline with each of these numbers of workers.", 1)] = None,

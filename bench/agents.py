@@ -101,7 +101,7 @@ class Agent:
             self._extend(*self._round())
 
     def restart_if_long(self) -> None:
-        """A long run would otherwise measure ever larger transcripts."""
+        """Go back to the first size once it has doubled, or a long run would measure ever larger transcripts."""
         if self.size > self._first_size + max(self._first_size, 100_000):
             self.fit(self._first_size, 0)
             self._restarts, self._sent = self._restarts + 1, 0
@@ -109,7 +109,7 @@ class Agent:
     def request(
         self, events: int, gap_ms: float, mode: str = "sound", *, result_bytes: int = 2800, **details: Any
     ) -> tuple[bytes, Order]:
-        """`details` replace fields of the order."""
+        """Add a round, and return the request with its order. `details` replace fields of that order."""
         call, result = self._round(result_bytes)
         tokens, shared = (self.size + result_bytes) // BYTES_PER_TOKEN, self._sent // BYTES_PER_TOKEN
         order = Order(self._nonce(), events, gap_ms, mode, tokens, shared)._replace(**details)
@@ -122,7 +122,7 @@ class Agent:
         return body, order
 
     def small_request(self, events: int, gap_ms: float, mode: str = "sound") -> tuple[bytes, Order]:
-        """About 1 KB, with no tools or history."""
+        """A request of about 1 KB, with no tools or history."""
         order = Order(self._nonce(), events, gap_ms, mode)
         question = {"role": "user", "content": f"{self._text(800)} {order}"}
         return _dump({"model": self._model, "messages": [question], "max_tokens": 32, "stream": True}), order

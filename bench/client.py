@@ -79,7 +79,7 @@ class Connection(asyncio.Protocol):
         return (await loop.create_connection(lambda: cls(endpoint), origin.host, origin.port, ssl=tls))[1]
 
     def send(self, body: bytes, *, length: int | None = None, more: str = "") -> "asyncio.Future[Reply]":
-        """`length` is what the head claims, if that is to differ."""
+        """Send a request. `length` fakes its content-length, and `more` adds header lines."""
         url, key = self.endpoint.url, self.endpoint.key
         head = (
             f"POST {url.path}/v1/messages HTTP/1.1\r\nhost: {url.origin.host_header}\r\nx-api-key: {key}\r\n"

@@ -102,17 +102,17 @@ class Tally:
 class Fleet:
     def __init__(self, subject: Running, upstream: Running | None = None) -> None:
         self.subject, self.endpoint, self._upstream = subject, subject.endpoint, upstream
-        self.tally = Tally()  # outside a measurement, one that is thrown away
+        self.tally = Tally()  # Outside a measurement, this one is thrown away.
         self._idle: dict[Agent, list[Connection]] = defaultdict(list)
 
     def close(self, *agents: Agent) -> None:
-        """These agents' connections, or everyone's."""
+        """Close these agents' connections, or everyone's if none is named."""
         for connection in [each for agent in agents or list(self._idle) for each in self._idle.pop(agent, ())]:
             connection.close()
 
     @contextlib.contextmanager
     def measuring(self, tally: Tally) -> Iterator[None]:
-        """What was measured is kept, however the block ends."""
+        """Count into `tally` during the block. What was measured is kept, however the block ends."""
         self.tally, meter, before = tally, Meter(self.subject, self._upstream), tally.waits.total()
         try:
             yield
@@ -128,7 +128,7 @@ class Fleet:
             self.tally.delays.add(now - int(sent) / 1e6)
 
     async def ask(self, agent: Agent, body: bytes, order: Order, due: float = 0, more: str = "") -> float:
-        """Gives the seconds to wait before trying again, or 0 for a whole answer. Raises for a torn or wrong one."""
+        """Send a request, and return the seconds until a retry, or 0 if it was answered. A torn answer raises."""
         began, idle, connection, reply = due or time.perf_counter(), self._idle[agent], None, Reply()
         idle[:] = [each for each in idle if not each.transport.is_closing()]
         try:

@@ -34,7 +34,7 @@ _STEADY = {
 
 
 def this_build() -> str:
-    """Counts can be compared only where this is the same."""
+    """Name this build. Counts can be compared only between builds of the same name."""
     python = f"Python {platform.python_version()} ({platform.python_compiler()})"
     return f"{python}, {' '.join(ssl.OPENSSL_VERSION.split()[:2])}, {platform.machine()}"
 
@@ -91,7 +91,7 @@ async def _until_quiet(proxy: Running) -> None:
 
 
 async def count_instructions(profiles: Path | None = None) -> dict[str, int]:
-    """For one of each load. Each load's profile is saved in `profiles`."""
+    """Count the instructions of one request or event of each load, and save each load's profile in `profiles`."""
     if not (shutil.which("valgrind") and shutil.which("vgdb")):
         raise BenchError("Counting instructions needs valgrind.")
     subject = replace(TEAM, command=f"{_CALLGRIND} {TEAM.command}", environ=_STEADY)

@@ -19,7 +19,7 @@ def supports(count: float, rank: int) -> bool:
 
 
 class Times(Counter[int]):
-    """Counts by the hundredth of a millisecond, so that a run of hours holds little."""
+    """Durations, counted by the hundredth of a millisecond so that a run of hours needs little memory."""
 
     def add(self, seconds: float) -> None:
         self[round(seconds * 1e5)] += 1
@@ -40,7 +40,7 @@ class Used(NamedTuple):
 
 
 class Meter:
-    """Starts when it is made."""
+    """Measures the CPU that the subject, the upstream and the bench use, from its creation until `read`."""
 
     def __init__(self, subject: Running, upstream: Running | None) -> None:
         self._watched = {"subject": subject, "upstream": upstream or Running(subject.endpoint)}

@@ -82,7 +82,7 @@ async def savings(trace: Sequence[Conversation], model: str, speed: float, tally
         await asyncio.sleep(min((after.start - before.start) / speed if after else math.inf, reach))
         if after:
             await send(after, "billed")
-            await send(Turn(0, 1, 0, 1), "primer")  # too small to be renewed: the next pause is another session's
+            await send(Turn(0, 1, 0, 1), "primer")  # A turn too small to renew ends this session's renewals.
 
     async def bill(setting: str) -> tuple[float, int, float]:
         config = _CONFIG.format(*prices, setting=setting, ttl=ttl, model=model)

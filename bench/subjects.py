@@ -74,7 +74,7 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Subject:
-    """With no command, requests go straight to the upstream."""
+    """A proxy to measure. With no command, requests go straight to the upstream."""
 
     name: str
     command: str = ""
@@ -157,7 +157,7 @@ class Lab:
 
     @contextlib.asynccontextmanager
     async def run(self, subject: Subject, behind: Running | None = None) -> AsyncIterator[Running]:
-        """`behind` takes the place of the bench's own upstream."""
+        """Run the subject in front of the bench's own upstream, or of `behind` if that is given."""
         target = (behind or self.upstream).endpoint
         if not subject.command:
             yield Running(target)
@@ -214,7 +214,7 @@ class Lab:
 
 
 async def _answers(endpoint: Endpoint) -> bool:
-    """A few whole turns, which also warm it up."""
+    """Show that the subject works with a few whole turns, which also warm it up."""
     try:
         connection = await Connection.open(endpoint)
     except OSError:

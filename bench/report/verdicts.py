@@ -93,7 +93,7 @@ class Change(NamedTuple):
 
 
 def _figures(results: Results) -> dict[tuple[str, str, str], float]:
-    """A key that has no column here is from a scenario of another version, and is compared all the same."""
+    """Each figure by scenario, row and key. One with no column is from another version, and counts all the same."""
     figures = {(n, row["subject"], "agents"): row["agents"] for n, row in _judged(results, ()) if n == "capacity"}
     for name, _, rows in grids(results):
         for row in rows:

@@ -19,7 +19,11 @@ SECTIONS = {
     ),
     "capacity": ("Agents carried", "The fleet grows until its events are late, fall behind or over 1% of turns fail."),
     "turn": ("Turns", "Agents take one turn after another. First turns and new connections are included."),
-    "latency": ("First byte at a fixed arrival rate", "Each request is timed from when it was due, so no stall hides."),
+    "latency": (
+        "First byte at a fixed arrival rate",
+        "Each request is timed from when it was due, so no stall hides. Whatever the options say, an answer is 20 "
+        "events at once, and each rate runs for half of --seconds.",
+    ),
     "replay": ("A replayed trace", "Each turn is sent at its time, with its size, and gets an event for each token."),
     "memory": ("Open streams", "More and more streams are held open, each after a request of full size."),
     "size": ("Transcript size", "The first two turns of a conversation, with nothing else going on."),

@@ -89,7 +89,6 @@ async def serve_api(edit_config: EditConfig, exchange: Exchange) -> None:
 
 
 async def serve_console(exchange: Exchange) -> None:
-    """Serve the console's files. They hold no data, so they need no token."""
     _check_is_on(exchange)
     if exchange.record.path in FRONT_PAGES:
         is_root = exchange.record.path == "/"

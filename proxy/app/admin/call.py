@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from proxy.app.edits.store import Edit
 from proxy.messages.errors import ApiError
 from proxy.messages.wire.headers import JSON, Headers
-from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import read_object
 from proxy.money.ledger.database import Database, LedgerError
 from proxy.serve.body import read_body
@@ -30,10 +29,6 @@ class Page(NamedTuple):
     body: bytes
     headers: Headers = JSON
     status: int = 200
-
-    @classmethod
-    def created(cls, value: Any) -> "Page":
-        return cls(encode(value), JSON, 201)
 
 
 class Call:
@@ -80,6 +75,7 @@ class Call:
             return show(None)
 
     def _is_callers(self, parameter: str) -> bool:
+        """Whether the parameter is as the caller sent it. A client key's `key` is set here instead."""
         return parameter != "key" or self.role != "key"
 
 

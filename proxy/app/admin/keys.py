@@ -55,7 +55,7 @@ async def rotate(call: Call) -> Page:
 
 
 async def _write(call: Call, edit: Edit) -> Config:
-    """Gives the config that was edited. All is decided by that one, under the file's lock, as two calls may race."""
+    """Make the edit, and return the config as it was under the file's lock. The running one may be stale by then."""
     edited: list[Config] = []
 
     def checked(document: tomlkit.TOMLDocument, config: Config) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from proxy.app.admin.call import Call, Page
 from proxy.app.edits.providers import delete_provider, read_changes, save_provider, show_provider
 from proxy.messages.errors import ApiError
+from proxy.messages.wire.splice import encode
 from proxy.routing.queue.line import Waiter
 from proxy.serve.relay.queues import Name, priority_of
 from proxy.serve.runtime import Runtime
@@ -30,11 +31,11 @@ async def one(call: Call) -> Any:
         return {"name": name, "deleted": True}
     if (provider := runtime.table.config.providers.get(name)) is None:
         raise ApiError(404, f'No provider is named "{name[:100]}".')
-    return Page.created(show_provider(name, provider)) if is_new else show_provider(name, provider)
+    return Page(encode(show_provider(name, provider)), status=201 if is_new else 200)
 
 
 async def targets(call: Call) -> Any:
-    """The combos' targets, and any other of whose limit this worker knows.
+    """List the combos' targets, and any other model whose rate limit this worker knows.
 
     A cooldown shows if it holds for everyone who is served with the provider's credential.
     """

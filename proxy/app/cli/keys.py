@@ -141,7 +141,7 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _edit(path: Path, name: str, edit: Edit) -> Config:
-    """Gives the config as it was before."""
+    """Make the edit, and return the config as it was before."""
     edited: list[Config] = []
 
     def noting(document: tomlkit.TOMLDocument, config: Config) -> str:

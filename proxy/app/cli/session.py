@@ -89,7 +89,7 @@ def _numbered(rows: Sequence[Json]) -> list[Json]:
 
 
 def _turn(entry: Json) -> Json:
-    """A row of `/api/requests`, flat."""
+    """Flatten a row of `/api/requests` into the columns of a turn."""
     miss, error = entry.get("cacheMiss", {}), entry.get("upstreamError", {})
     tokens = {name: sum(used["counts"].get(kind, 0) for used in entry["usage"]) for kind, name in _TOKENS.items()}
     return (

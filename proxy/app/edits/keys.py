@@ -50,21 +50,23 @@ def check_lists(settings: Mapping[str, Any], old: Key | None = None, prefix: str
 
 
 def show_settings(key: Settings) -> dict[str, Any]:
-    """Of an override, only those that are written, so that writing them back changes nothing."""
-    values = {camel(name): getattr(key, name) for name in (key.written if isinstance(key, Override) else SETTINGS)}
-    return {field: msgspec.to_builtins(value) for field, value in values.items() if value is not None}
+    return {camel(name): msgspec.to_builtins(value) for name, value in _own(key).items() if value is not None}
+
+
+def _own(key: Settings) -> dict[str, Any]:
+    """The key's settings. An override has only those that are written, so that writing them back changes nothing."""
+    return {name: getattr(key, name) for name in (key.written if isinstance(key, Override) else SETTINGS)}
 
 
 def stated_settings(key: Settings, apart_from: Collection[str]) -> list[str]:
     """The key's settings that differ from the default, written as in the file."""
     usual = {} if isinstance(key, Override) else values_of(Key())
-    values = {name: getattr(key, name) for name in (key.written if isinstance(key, Override) else SETTINGS)}
-    stated = {name: value for name, value in values.items() if name not in apart_from and value != usual.get(name)}
+    stated = {name: value for name, value in _own(key).items() if name not in apart_from and value != usual.get(name)}
     return [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in stated.items()]
 
 
 def etag_of(key: Key, pepper: str) -> str:
-    """Follows a key's settings and secret. With `pepper`, a reader cannot test guesses at the secret against it."""
+    """A tag that changes with the key's settings or secret. `pepper` keeps a reader from guessing the secret by it."""
     return f'"{hmac.digest(pepper.encode(), msgspec.json.encode(key), "sha256")[:16].hex()}"'
 
 
@@ -76,7 +78,7 @@ def read_changes(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def add_key(document: tomlkit.TOMLDocument, config: Config, name: str, secret: str, settings: Mapping[str, Any]) -> str:
-    """An override leaves `secret` unused."""
+    """Add a key with this secret. A name of an issuer's person makes an override, which gets none."""
     check_name(name)
     check_lists(settings)
     if name in config.keys:

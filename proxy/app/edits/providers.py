@@ -118,7 +118,7 @@ def _check_new_credential(old: Provider, given: Mapping[str, Any]) -> None:
 
 
 def _pin_default(document: tomlkit.TOMLDocument, config: Config) -> None:
-    """An implied default would change with the number of providers, and callers' credentials would follow it."""
+    """Write the default down. An implied one changes with the number of providers, and credentials would follow it."""
     if config.default_provider is not None and "default_provider" not in document:
         document["default_provider"] = config.default_provider
 

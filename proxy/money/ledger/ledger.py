@@ -99,7 +99,7 @@ class Ledger:
         prune_at = 0.0
         while True:
             if not (self._batch or self._waiting):
-                # Timed from a batch's first row, a quarter fewer transactions are needed: 1 to 2% of a request's CPU.
+                # The wait starts at a batch's first row. That saves a quarter of the transactions.
                 self._has_rows.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(prune_at - time.monotonic()):

@@ -193,7 +193,7 @@ def _read_turns(db: Database, kept: Sequence[_Kept]) -> list[Fingerprint]:
 
 
 def _keep(row: Row, turn: Fingerprint, kept: list[_Kept], cached: int) -> None:
-    """Give the turn a slot. One that cached nothing gets one only so that the next is not compared with an older."""
+    """Store the turn. One that cached nothing is stored only to keep the next from being compared with an older one."""
     if not (cached or kept) or row.id in map(_ID, kept):
         return
     if len(kept) < _SLOTS:

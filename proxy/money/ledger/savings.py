@@ -124,7 +124,7 @@ def _book_renewal(account: _Account, row: Row, note: Note, last: _Conversation |
 
 
 def _book_side_call(account: _Account, row: Row, note: Note, last: _Conversation | None) -> _Conversation | None:
-    """It has a note only if markers were added to it, and it leaves its session's conversation as it was."""
+    """A side call has a note only if markers were added to it, and it does not change its session's conversation."""
     if (use := row.bill.cache) is not None and not use.price.is_unknown:
         _credit_markers(account, row, use, 0)
     return None

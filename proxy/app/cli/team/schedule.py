@@ -1,4 +1,4 @@
-"""Who does what, and when: ordinary days since the start of last month, and with every mishap in the last weeks."""
+"""Who does what, and when: ordinary days since the start of last month, and every mishap in the last weeks."""
 
 from datetime import UTC, datetime, timedelta
 

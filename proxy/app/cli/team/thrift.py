@@ -16,7 +16,7 @@ async def takes_breaks(world: World) -> None:
         await agent.work(2)
         await _pause(world, world.dice.uniform(330, 800))
     await agent.work(1)
-    await _pause(world, _HOUR)  # no renewal is left to meet a fault that is meant for another's turn
+    await _pause(world, _HOUR)  # Renewals must end, or one would take a fault scripted for a later turn.
 
 
 async def sends_no_markers(world: World) -> None:
