@@ -1,7 +1,7 @@
 """TLS: the `ssl` module's, pumped over a plain transport.
 
 The event loop's own TLS layer keeps a 256 KB read buffer and a buffer as large as the largest write for as long as a
-connection lives, which made a stream cost 760 KB. With this one it costs 100.
+connection lives, which made a stream cost 760 KB. With this one it costs 80.
 """
 
 import asyncio
