@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -53,15 +54,19 @@ def next_event(events: bytes, start: int) -> tuple[bytes, bytes]:
         return event, simple[1]
     blank = _BLANK_LINE.search(events, start)
     event = events[start : blank.end() if blank else None]
-    return event, b"\n".join(_values(event, b"data:"))
+    return event, field_of(event)
 
 
-def each_data(events: bytes) -> list[bytes]:
-    """The data of each event, for a reader that passes none of them on."""
+def field_of(event: bytes, field: bytes = b"data:") -> bytes:
+    return b"\n".join(_values(event, field))
+
+
+def each_data(events: bytes, read: Callable[[bytes], bytes] = field_of) -> list[bytes]:
+    """The data of each event, for a reader that passes none of them on. `read` gets any that is not one data line."""
     if CR in events:
         events = events.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return [
-        event[6:] if event.startswith(b"data: ") and _LF not in event else b"\n".join(_values(event, b"data:"))
+        event[6:] if event.startswith(b"data: ") and _LF not in event else read(event)
         for event in events.split(b"\n\n")
         if event
     ]

@@ -11,6 +11,7 @@ from proxy.messages.stream.message import Json, as_list, as_object
 from proxy.messages.wire.splice import encode
 from proxy.messages.wire.text import read_object
 from proxy.routing.translate.chat import REASONING_FIELDS
+from proxy.routing.translate.failures import is_error
 from proxy.routing.translate.writer import Translator
 
 _FAILED = re.compile(
@@ -51,6 +52,25 @@ class _TextChunk(Struct, gc=False):
     x_groq: None = None
 
 
+class _CallShape(Struct):
+    function: Json | None = None
+
+
+class _DeltaShape(Struct):
+    content: str | list[Json] | None = None
+    tool_calls: list[_CallShape] | None = None
+
+
+class _ChoiceShape(Struct):
+    delta: _DeltaShape | None = None
+
+
+class _ChunkShape(Struct):
+    """The places that hold output. What lies there under another type would be lost."""
+
+    choices: list[_ChoiceShape] | None = None
+
+
 _decode_text_chunk = msgspec.json.Decoder(_TextChunk).decode
 
 
@@ -60,16 +80,15 @@ class ChatTranslator(Translator):
         self._calls: list[_PartialCall] = []
         self._by_index: dict[str, _PartialCall] = {}
         self._finish_reason = ""
+        self._has_output = False
         self._failure: Json | None = None  # it waits for the end of the stream, since the usage comes last
 
     def on_document(self, document: Json) -> None:
         for choice in map(as_object, as_list(document.get("choices"))):
             # Nothing of a failed answer goes out, so that another target can still be tried.
-            choice["delta"] = {} if _failure_of(choice) else as_object(choice.get("message"))
-            for index, call in enumerate(as_list(choice["delta"].get("tool_calls"))):
-                as_object(call)["index"] = index
+            choice["delta"] = {} if _failure_of(choice) else _as_delta(choice.get("message"))
         self.on_event(document)
-        if document.get("choices") and not document.get("error"):
+        if document.get("choices") and not self._is_finished:
             self.on_end(terminated=True)
 
     def continuation(self, payload: bytes) -> str | None:
@@ -86,8 +105,14 @@ class ChatTranslator(Translator):
         choice = as_object(choices[0]) if choices else {}
         # Groq and Kimi each have a place of their own for the usage.
         self.note(event, event.get("usage") or as_object(event.get("x_groq")).get("usage") or choice.get("usage"))
-        if event.get("error"):
+        if is_error(event):
             self.fail(event)
+            return
+        if not self._has_output and choice.get("finish_reason") and not _has_output(as_object(choice.get("delta"))):
+            # Some servers stream a whole message as one chunk. After deltas, it only repeats them.
+            choice["delta"] = _as_delta(choice.get("message")) or choice.get("delta")
+        if not self._can_read(event, choice):
+            self.fail_to_read()
             return
         self.start()
         if choice:
@@ -104,7 +129,16 @@ class ChatTranslator(Translator):
             self.is_refusal |= self._finish_reason == "content_filter"
             self.finish(truncated=self._finish_reason == "length")
 
+    def _can_read(self, event: Json, choice: Json) -> bool:
+        try:
+            msgspec.convert(event, _ChunkShape)
+        except msgspec.ValidationError:
+            return False
+        is_elsewhere = choice.get("text") or _has_output(as_object(choice.get("message")))
+        return self._has_output or choice.get("delta") is not None or not is_elsewhere
+
     def _on_delta(self, delta: Json) -> None:
+        self._has_output = self._has_output or _has_output(delta)
         for name in REASONING_FIELDS:
             if (thought := delta.get(name)) and isinstance(thought, str):
                 self.thinking(thought)
@@ -172,6 +206,17 @@ class ChatTranslator(Translator):
             self._unsent -= len(arguments)
             self.call(call.id, call.name or "unknown", arguments, call.signature)
             del self._calls[0]
+
+
+def _has_output(delta: Json) -> bool:
+    return any(map(delta.get, ("content", "tool_calls", "refusal")))
+
+
+def _as_delta(message: object) -> Json:
+    delta = as_object(message)
+    for index, call in enumerate(as_list(delta.get("tool_calls"))):
+        as_object(call)["index"] = index
+    return delta
 
 
 def _failure_of(choice: Json) -> Json | None:

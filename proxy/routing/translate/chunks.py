@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 
 from proxy.messages.stream.message import Json
+from proxy.messages.wire.splice import encode
+from proxy.messages.wire.sse import event_name, field_of
 from proxy.messages.wire.text import lone_surrogates, replace_lone_surrogates
 
 # These match the first bytes of a UTF-8 character at the end of a string, and its other bytes at the start of one.
@@ -15,6 +17,15 @@ _OTHER_BYTES = re.compile(rb'(?<=")(?=[\x80-\xbf])')
 _HIGH_SURROGATE = re.compile(rb'\\u[dD][89abAB][0-9a-fA-F]{2}(?=")')
 _LOW_SURROGATE = re.compile(rb'(?<=")(?=\\u[dD][c-fC-F])')
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def payload_of(event: bytes) -> bytes:
+    """An event's chunk. Some servers frame an error so that a strict reader would skip it, and then say `[DONE]`."""
+    data = field_of(event)
+    if error := field_of(event, b"error:") or (data if event_name(event) == "error" else b""):
+        chunk = read_chunk(error) or {"error": error.decode(errors="replace")}
+        return encode(chunk | {"error": chunk.get("error") or chunk})
+    return data or (event if event.lstrip().startswith(b"{") else b"")
 
 
 def read_sound_chunk(payload: bytes) -> Json | None:

@@ -26,6 +26,10 @@ _STATUS_BY_CODE = {
 _KEPT_CODES = ("invalid_encrypted_content", "insufficient_quota")
 
 
+def is_error(chunk: Json) -> bool:
+    return bool(chunk.get("error")) or "error" in (chunk.get("type"), chunk.get("object"))
+
+
 def translate_error(status: int | None, body: Json | bytes) -> ApiError:
     """`status` is `None` for an error inside a stream."""
     error, message = _read(body)

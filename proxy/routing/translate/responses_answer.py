@@ -6,11 +6,14 @@ import msgspec
 from msgspec import Struct
 
 from proxy.messages.stream.message import Json, as_list, as_object
+from proxy.routing.translate.failures import is_error
 from proxy.routing.translate.items import Item, Items
 from proxy.routing.translate.responses import FINAL_ANSWER
 from proxy.routing.translate.writer import Translator
 
 _TEXT_DELTA = "response.output_text.delta"
+_REFUSAL_DELTA = "response.refusal.delta"
+_ARGUMENTS_DELTA = "response.function_call_arguments.delta"
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _CALL = "function_call"
 _ITEM_BYTES = 64  # what keeping track of an item counts against the limit
@@ -59,12 +62,14 @@ class ResponsesTranslator(Translator):
     def on_event(self, event: Json) -> None:
         kind, response = event.get("type"), as_object(event.get("response"))
         self.note(response, response.get("usage"))
-        if kind in ("error", "response.failed") or event.get("error"):
+        if kind == "response.failed" or is_error(event):
             self.fail(response or event)
             return
         self.start()
         if (delta := event.get("delta")) and isinstance(delta, str):
             self._on_delta(kind, event, delta)
+        elif delta and kind in (_TEXT_DELTA, _REFUSAL_DELTA, _ARGUMENTS_DELTA):
+            self.fail_to_read()
         elif kind == "response.reasoning_summary_part.added":
             if event.get("summary_index") and self._current.kind == "reasoning":
                 self.thinking("\n\n")
@@ -89,14 +94,14 @@ class ResponsesTranslator(Translator):
             self.hold_back(len(str(item.opening)))
 
     def _on_delta(self, kind: object, event: Json, delta: str) -> None:
-        if kind in (_TEXT_DELTA, "response.refusal.delta"):
+        if kind in (_TEXT_DELTA, _REFUSAL_DELTA):
             self._stream(self._item_of("message", event))
             self.is_refusal |= kind != _TEXT_DELTA
             self._say(delta)
         elif kind in _REASONING_DELTAS:
             self._stream(self._item_of("reasoning", event))
             self.thinking(delta)
-        elif kind == "response.function_call_arguments.delta":
+        elif kind == _ARGUMENTS_DELTA:
             self.hold_back(len(delta))
             self._item_of(_CALL, event).arguments.append(delta)
             self._unsent += len(delta)

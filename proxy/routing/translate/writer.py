@@ -10,7 +10,7 @@ from proxy.messages.wire.splice import encode
 from proxy.messages.wire.sse import SOLE_EVENT, EventBuffer, EventTooLargeError, each_data, encode_event, frame
 from proxy.messages.wire.text import read_object
 from proxy.routing.providers.base import Decoder
-from proxy.routing.translate.chunks import ends_in_half, read_chunk, read_sound_chunk, rejoin
+from proxy.routing.translate.chunks import ends_in_half, payload_of, read_chunk, read_sound_chunk, rejoin
 from proxy.routing.translate.failures import translate_error
 from proxy.routing.translate.parts import shorten
 from proxy.routing.translate.stops import Stops
@@ -97,7 +97,7 @@ class Translator(Decoder):
         return b""
 
     def feed(self, data: bytes) -> bytes:
-        for payload in each_data(self._buffer.feed(data)):
+        for payload in each_data(self._buffer.feed(data), payload_of):
             if self._half and payload and self.continuation(payload) != "":
                 (earlier, payload), self._half = rejoin(self._half, payload), b""
                 self._on_odd_payload(earlier)
@@ -228,6 +228,10 @@ class Translator(Decoder):
         self._out.append(frame("error", translate_error(None, error).body))
         self._is_finished, self._plain_delta = True, b""
 
+    def fail_to_read(self, what: str = "of an unknown shape") -> None:
+        """Skipping a chunk that cannot be read would leave a hole in an answer that looks whole."""
+        self.fail({"message": f'The provider "{self.reasoning.provider}" sent a chunk that is {what}.'})
+
     def _on_payload(self, payload: bytes) -> None:
         if (event := read_sound_chunk(payload)) is not None:
             self.on_event(event)
@@ -239,11 +243,10 @@ class Translator(Decoder):
             self._on_odd_payload(payload)
 
     def _on_odd_payload(self, payload: bytes) -> None:
-        """Skipping a chunk that cannot be read would leave a hole in an answer that looks whole."""
         if (event := read_chunk(payload)) is not None:
             self.on_event(event)
         elif not self._is_over:
-            self.fail({"message": f'The provider "{self.reasoning.provider}" sent a chunk that is not a JSON object.'})
+            self.fail_to_read("not a JSON object")
 
     def _release_text(self) -> None:
         if self._stops is not None and self._stops.held:

@@ -9,7 +9,7 @@ from proxy.messages import signatures
 from proxy.routing.translate.chat_answer import ChatTranslator
 from proxy.routing.translate.responses_answer import ResponsesTranslator
 from tests.routing.translate.test_answers import call, new, translate
-from tests.support.blocks import ask, human, kinds, say, tool_use
+from tests.support.blocks import ask, dump, human, kinds, say, tool_use
 from tests.support.events import chat_stream, openai_stream, parse, read
 from tests.support.upstream import sse
 
@@ -70,9 +70,60 @@ def test_a_chunk_that_cannot_be_read_ends_the_answer_with_an_error(kind, shape, 
     assert parse(raw)[-1]["error"]["type"] == "api_error" and b"message_stop" not in raw and b"secret" not in raw
 
 
+@pytest.mark.parametrize(
+    ("kind", "bad"),
+    [
+        (ChatTranslator, {"choices": "secret"}),
+        (ChatTranslator, {"choices": ["secret"]}),
+        (ChatTranslator, {"choices": [{"delta": "secret"}]}),
+        (ChatTranslator, {"choices": [{"delta": {"content": {"text": "secret"}}}]}),
+        (ChatTranslator, {"choices": [{"delta": {"tool_calls": {"id": "secret"}}}]}),
+        (ChatTranslator, {"choices": [{"delta": {"tool_calls": [{"function": "secret"}]}}]}),
+        (ChatTranslator, {"choices": [{"text": "secret"}]}),
+        (ChatTranslator, {"choices": [{"message": {"content": "secret"}}]}),
+        (ResponsesTranslator, {"type": "response.output_text.delta", "delta": {"text": "secret"}}),
+    ],
+)
+def test_a_chunk_of_another_shape_ends_the_answer_with_an_error(kind, bad):
+    raw = as_relayed(kind, [*openai_stream(bad), *ENDING])
+    assert "shape" in parse(raw)[-1]["error"]["message"] and b"message_stop" not in raw and b"secret" not in raw
+
+
+@pytest.mark.parametrize(("kind", "shape"), SHAPES)
+@pytest.mark.parametrize(
+    "framing",
+    [
+        b'error: {"code":400,"message":"%b","type":"invalid_request_error"}\n\n',
+        b"error: %b\r\n\r\n",
+        b'error: {"message":"%b"}\n',
+        b'event: error\ndata: {"message":"%b"}\n\n',
+        b'event: error\ndata: {"error":{"message":"%b"}}\n\n',
+        b'{\n  "error": {"message": "%b"}\n}\n\n',
+        b'data: {"object":"error","message":"%b"}\n\n',
+    ],
+)
+def test_an_error_is_heard_however_it_is_framed(kind, shape, framing):
+    words = "the request exceeds the available context size"
+    events = [*openai_stream(shape % b"a"), framing % words.encode(), *ENDING]
+    for raw in as_relayed(kind, events), translate(kind, events), as_relayed(kind, [events[0], events[1].rstrip()]):
+        assert parse(raw)[-1]["error"] == {"type": "invalid_request_error", "message": f"prompt is too long: {words}"}
+
+
+@pytest.mark.parametrize("prefix", [b"data: ", b""])
+def test_a_whole_message_in_a_stream_is_said_unless_deltas_have_said_it(prefix):
+    message = {"content": "ab", "tool_calls": [{"function": {"name": name, "arguments": "{}"}} for name in "AB"]}
+    whole = b"%b%b\n\n" % (prefix, dump({"choices": [{"message": message, "finish_reason": "tool_calls"}]}))
+    role, *deltas = chat_stream({"role": "assistant", "content": ""}, {"content": "a"}, {"content": "b"})[:3]
+    text, *uses = read(as_relayed(ChatTranslator, [role, whole]))["content"]
+    assert text == say("ab") and [use["name"] for use in uses] == ["A", "B"]
+    assert read(as_relayed(ChatTranslator, [role, *deltas, whole]))["content"] == [say("ab")]
+
+
 def test_comments_and_empty_events_are_no_error_and_a_torn_ending_is_only_a_cut():
     first, *rest = chat_stream({"content": "a"})
     assert read(as_relayed(ChatTranslator, [first, b": alive\n\n", b"data: \n\n", *rest]))["content"] == [say("a")]
+    idle = [b"event: ping\nid: 1\nretry: 5\n\n", *openai_stream({"type": "ping"}, {"choices": [{"delta": None}]})]
+    assert read(as_relayed(ChatTranslator, [first, *idle, *rest]))["content"] == [say("a")]
     assert b"error" not in as_relayed(ChatTranslator, [first, first[:20]])
 
 
