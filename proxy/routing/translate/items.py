@@ -3,6 +3,7 @@
 Servers differ in how they name an item. Some give no id or no index, and some give a new id in every event.
 """
 
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,18 @@ class Item:
     arguments: list[str] = field(default_factory=list)
     is_said: bool = False  # It has gone out, in deltas or whole.
     is_finished: bool = False
+    parts: list[str] = field(default_factory=list)  # its content, as events of their own gave each part whole
+    # A length and a checksum stand for the text that has gone out, so that no copy of it is kept.
+    _length: int = 0
+    _checksum: int = 0
+
+    def note_text(self, text: str) -> None:
+        self._length += len(text)
+        self._checksum = zlib.crc32(text.encode(), self._checksum)
+
+    def rest_of(self, text: str) -> str:
+        """What a whole text adds to that which has gone out. One that starts differently adds nothing."""
+        return text[self._length :] if zlib.crc32(text[: self._length].encode()) == self._checksum else ""
 
 
 class Items:
@@ -33,6 +46,9 @@ class Items:
         self._unfinished[kind].append(item)
         self._named.update({(kind, name): item for name in (item.id, item.index) if name is not None})
         return item
+
+    def has_any(self, kind: str) -> bool:
+        return any(item.kind == kind for item in reversed(self.all))
 
     def find(self, kind: str, item_id: object, index: object, *, is_finishing: bool = False) -> Item | None:
         """The unfinished item that an event is about. With no names, deltas go to the newest, and the oldest ends."""

@@ -16,6 +16,14 @@ _REFUSAL_DELTA = "response.refusal.delta"
 _ARGUMENTS_DELTA = "response.function_call_arguments.delta"
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _CALL = "function_call"
+# Each of these events gives one part whole: the kind of its item, and the field that holds it.
+_WHOLE_PARTS = {
+    "response.output_text.done": ("message", "text"),
+    "response.refusal.done": ("message", "refusal"),
+    "response.reasoning_summary_text.done": ("reasoning", "text"),
+    "response.reasoning_text.done": ("reasoning", "text"),
+    "response.function_call_arguments.done": (_CALL, "arguments"),
+}
 _ITEM_BYTES = 64  # what keeping track of an item counts against the limit
 
 
@@ -35,6 +43,7 @@ class ResponsesTranslator(Translator):
         super().__init__(*arguments, **options)
         self._items = Items()
         self._current = Item("")  # the item whose deltas fill the open block
+        self._latest_message: Item | None = None
         self._phase = ""  # This holds the current message's phase until its text begins.
 
     def continuation(self, payload: bytes) -> str | None:
@@ -50,6 +59,9 @@ class ResponsesTranslator(Translator):
         else:
             continues = event.type in _REASONING_DELTAS and item.kind == "reasoning"
         return event.delta if continues else None
+
+    def on_continuation(self, text: str) -> None:
+        self._current.note_text(text)
 
     def on_document(self, document: Json) -> None:
         self.note(document, document.get("usage"))
@@ -70,6 +82,8 @@ class ResponsesTranslator(Translator):
             self._on_delta(kind, event, delta)
         elif delta and kind in (_TEXT_DELTA, _REFUSAL_DELTA, _ARGUMENTS_DELTA):
             self.fail_to_read()
+        elif place := _WHOLE_PARTS.get(str(kind)):
+            self._on_whole_part(event, *place)
         elif kind == "response.reasoning_summary_part.added":
             if event.get("summary_index") and self._current.kind == "reasoning":
                 self.thinking("\n\n")
@@ -97,7 +111,7 @@ class ResponsesTranslator(Translator):
         if kind in (_TEXT_DELTA, _REFUSAL_DELTA):
             self._stream(self._item_of("message", event))
             self.is_refusal |= kind != _TEXT_DELTA
-            self._say(delta)
+            self._say(self._current, delta)
         elif kind in _REASONING_DELTAS:
             self._stream(self._item_of("reasoning", event))
             self.thinking(delta)
@@ -105,6 +119,16 @@ class ResponsesTranslator(Translator):
             self.hold_back(len(delta))
             self._item_of(_CALL, event).arguments.append(delta)
             self._unsent += len(delta)
+
+    def _on_whole_part(self, event: Json, kind: str, field: str) -> None:
+        """Keep a part in case its item ends empty. One that comes after its item has ended only repeats it."""
+        item = self._items.find(kind, event.get("item_id"), event.get("output_index"))
+        if item is None and kind == "message" and not self._items.has_any(kind):
+            item = self._item_of(kind, event)
+        if item is not None and (part := event.get(field)) and isinstance(part, str):
+            self.hold_back(len(part))
+            self.is_refusal |= field == "refusal"
+            item.parts.append(part)
 
     def _item_of(self, kind: str, event: Json) -> Item:
         names = kind, event.get("item_id"), event.get("output_index")
@@ -118,30 +142,30 @@ class ResponsesTranslator(Translator):
 
     def _finish_item(self, item: Item, whole: Json) -> None:
         """Say what its deltas have not. Only a finished item has its whole arguments and its encrypted reasoning."""
-        parts = [] if item.is_said else list(map(as_object, as_list(whole.get("summary") or whole.get("content"))))
+        if item is not self._current and item.kind == "message" and self._open == b"text":
+            self.close_block()
         item.is_finished, self._current = True, Item("")
         if item.kind == _CALL:
             streamed, item.arguments = "".join(item.arguments), []
             self._unsent -= len(streamed)
             item.opening |= {name: whole[name] for name in ("call_id", "name") if name in whole}
-            if arguments := whole.get("arguments") or streamed:
+            if arguments := whole.get("arguments") or (item.parts[-1] if item.parts else streamed):
                 self._send_call(item, str(arguments))
             else:  # The final output may yet have them.
                 self.hold_back(len(str(item.opening)))
         elif item.kind == "message":
-            self._phase = str(whole.get("phase") or "")
-            for part in parts:
-                self.is_refusal |= bool(part.get("refusal"))
-                self._say(part.get("text") or part.get("refusal"))
+            self._phase = "" if item.is_said else str(whole.get("phase") or "")
+            self.is_refusal |= any(as_object(part).get("refusal") for part in as_list(whole.get("content")))
+            self._say(item, self._unsaid(item, whole))
             self._phase = ""
-            item.is_said |= any(part.get("text") or part.get("refusal") for part in parts)
             self.close_block()
         elif item.kind == "reasoning":
+            parts = [] if item.is_said else _texts(whole) or item.parts
             # The thinking block stays open, to carry the next message's phase. It can carry only one payload.
             if not item.is_said or self.reasoning.payload:
                 self.close_block()
             if parts or whole.get("encrypted_content"):
-                self.thinking("\n\n".join(str(part.get("text", "")) for part in parts))
+                self.thinking("\n\n".join(parts))
             if whole.get("encrypted_content"):
                 self.reasoning.payload = {"id": whole.get("id"), "encrypted_content": whole["encrypted_content"]}
 
@@ -149,8 +173,18 @@ class ResponsesTranslator(Translator):
         item.is_said = True
         self.call(item.opening.get("call_id"), str(item.opening.get("name") or "unknown"), arguments)
 
-    def _say(self, text: object) -> None:
-        if text and self._phase:
+    def _unsaid(self, message: Item, whole: Json) -> str:
+        """Only the latest message can be completed, since the rest of an earlier one may be in those that follow."""
+        if message.is_said and message is not self._latest_message:
+            return ""
+        return message.rest_of("".join(_texts(whole)) or "".join(message.parts))
+
+    def _say(self, item: Item, text: str) -> None:
+        if not text:
+            return
+        item.is_said, self._latest_message = True, item
+        item.note_text(text)
+        if self._phase:
             # A client that asked for no thinking may take a plain answer's first block for its text.
             if self._wants_thinking or self._open == b"thinking" or self._phase != FINAL_ANSWER:
                 self.thinking("")
@@ -159,7 +193,8 @@ class ResponsesTranslator(Translator):
         self.text(text)
 
     def _settle(self, item: Item, whole: Json) -> None:
-        if not item.is_finished or (item.kind != "reasoning" and not item.is_said):
+        has_more = self._unsaid(item, whole) if item.kind == "message" else item.kind == _CALL and not item.is_said
+        if has_more or not item.is_finished:
             self._finish_item(item, whole)
         if item.kind == _CALL and not item.is_said:
             self._send_call(item, "")
@@ -169,8 +204,13 @@ class ResponsesTranslator(Translator):
         for item, whole in self._items.pair(list(map(as_object, as_list(response.get("output"))))):
             self._settle(item, whole)
         for item in self._items.all:
-            if item.opening:
+            if item.opening or item.parts:
                 self._settle(item, {})
         reason = as_object(response.get("incomplete_details")).get("reason")
         self.is_refusal |= reason == "content_filter"
         self.finish(truncated=reason not in (None, "content_filter"))
+
+
+def _texts(whole: Json) -> list[str]:
+    parts = map(as_object, as_list(whole.get("summary") or whole.get("content")))
+    return [str(part.get("text") or part.get("refusal") or "") for part in parts]

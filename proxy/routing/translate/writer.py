@@ -80,6 +80,9 @@ class Translator(Decoder):
         """The text of an event that is only more of the open block, as nearly all are. It changes nothing."""
         raise NotImplementedError
 
+    def on_continuation(self, text: str) -> None:
+        """The text that `continuation` gave is going out."""
+
     def on_event(self, event: Json) -> None:
         raise NotImplementedError
 
@@ -93,7 +96,7 @@ class Translator(Decoder):
     def decode_one_delta(self, data: bytes) -> bytes:
         if self._plain_delta and not self._buffer.torn and not self._half and (event := SOLE_EVENT.fullmatch(data)):
             text = self.continuation(event[1])
-            return self._plain_delta % encode(text) if text else b""
+            return self._continue(text) if text else b""
         return b""
 
     def feed(self, data: bytes) -> bytes:
@@ -104,7 +107,7 @@ class Translator(Decoder):
             if self._is_finished:
                 break
             if self._plain_delta and (text := self.continuation(payload)):
-                self._out.append(self._plain_delta % encode(text))
+                self._out.append(self._continue(text))
             else:
                 self._on_payload(payload)
         return self._take()
@@ -231,6 +234,10 @@ class Translator(Decoder):
     def fail_to_read(self, what: str = "of an unknown shape") -> None:
         """Skipping a chunk that cannot be read would leave a hole in an answer that looks whole."""
         self.fail({"message": f'The provider "{self.reasoning.provider}" sent a chunk that is {what}.'})
+
+    def _continue(self, text: str) -> bytes:
+        self.on_continuation(text)
+        return self._plain_delta % encode(text)
 
     def _on_payload(self, payload: bytes) -> None:
         if (event := read_sound_chunk(payload)) is not None:

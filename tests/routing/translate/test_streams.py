@@ -194,6 +194,50 @@ def test_an_item_that_finishes_empty_takes_its_content_from_the_final_output():
     assert content == [tool_use("c1", "A", {})]
 
 
+@pytest.mark.parametrize("finishing", ["at once", "never"])
+@pytest.mark.parametrize("names", ["both", "ids", "indexes", "fresh", "none"])
+def test_text_that_its_deltas_leave_unfinished_is_completed(finishing, names):
+    text = f"say {EMOJI} once more"
+    item = {"type": "message", "id": "msg", "content": [{"text": text[:4]}, {"text": text[4:]}]}
+    events = responses_stream([(item, "output_text", text[:7]), calls(1)], finishing=finishing, names=names)
+    assert said(events)[2:] == (text, [1])
+    assert said([b"".join(events)])[2] == text
+
+
+def test_messages_that_the_final_output_merges_are_not_repeated():
+    *events, _ = responses_stream([says(1), says(2)], finishing="at once", names="both")
+    merged = says(1)[0] | {"content": [{"text": "say 1say 2"}]}
+    completed = openai_stream({"type": "response.completed", "response": {"output": [merged]}})
+    assert said([*events, *completed])[2] == "say 1say 2"
+
+
+def test_a_final_text_that_differs_from_its_deltas_adds_nothing():
+    item = {"type": "message", "id": "msg", "content": [{"text": "\n\nsay 1"}]}
+    assert said(responses_stream([(item, "output_text", "say 1")], finishing="at once", names="both"))[2] == "say 1"
+
+
+@pytest.mark.parametrize("has_deltas", [True, False])
+@pytest.mark.parametrize("finished", [None, "empty", "whole"])
+def test_content_that_comes_only_in_its_own_done_event_is_said_once(has_deltas, finished):
+    events = []
+    for item, kind, text in thinks(1), says(1), calls(1):
+        opening = {key: value for key, value in item.items() if key in ("type", "id", "call_id", "name")}
+        events.append({"type": "response.output_item.added", "item": opening})
+        events += [{"type": f"response.{kind}.delta", "delta": text}] * has_deltas
+        events.append({"type": f"response.{kind}.done", "arguments" if "call_id" in item else "text": text})
+        if finished:
+            events.append({"type": "response.output_item.done", "item": item if finished == "whole" else opening})
+    thought, _, text, numbers = said([*openai_stream(*events), *ENDING])
+    assert (thought, text, numbers) == ("think 1", "say 1", [1])
+
+
+@pytest.mark.parametrize("before", [[], [{"type": "response.output_item.done", "item": says(1)[0]}]])
+def test_a_done_event_with_no_open_item_is_said_once(before):
+    assert (
+        said([*openai_stream(*before, {"type": "response.output_text.done", "text": "say 1"}), *ENDING])[2] == "say 1"
+    )
+
+
 def test_a_call_that_is_never_finished_or_listed_still_goes_out():
     *events, _ = responses_stream([calls(1)], finishing="never", names="both")
     assert said([*events, *ENDING])[3] == [1]
