@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _LARGEST_BATCH = 128
 _MOST_UNPRICED = 100
-_BUSY = (429, 529)  # these come in floods, and quote nothing
+_BUSY = (429, 529)  # these come in floods
 
 
 def check_at_start(config: Config, environ: Mapping[str, str]) -> list[str]:
@@ -79,6 +79,7 @@ class Recorder:
         self._spans: Spans | None = None
         self._waiting: list[tuple[Record, Entry, bytes]] = []
         self._unpriced: set[str] = set()
+        self._stock_errors: set[str] = set()
 
     def use(self, config: Config, prices: Prices) -> None:
         self._config = self._captures.config = config
@@ -147,11 +148,11 @@ class Recorder:
 
     def _refusal(self, record: Record) -> tuple[dict[str, str], str]:
         """The upstream's error as the row keeps it, and the path of the request's capture."""
-        envelope, body = record.upstream_error, None if record.status in _BUSY else record.refused_body
+        envelope, body = record.upstream_error, record.refused_body
         record.upstream_error, record.refused_body = b"", None
         is_captured = _was_invalid(record) and not record.is_renewal  # whose body stays in memory only
         capture = self._captures.add(record.id, body, record.key) if is_captured and body else None
-        return upstream_error(envelope, body), capture or ""
+        return upstream_error(envelope, body, self._stock_errors if record.status in _BUSY else None), capture or ""
 
     def _row(self, record: Record, entry: Entry, line: bytes) -> Row:
         for one in reversed(record.bill.passes):

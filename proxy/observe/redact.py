@@ -15,7 +15,9 @@ _SEARCHED_START, _LONGEST_SEARCHED = 256 * 1024, 1024 * 1024
 _ECHO_WORDS, _SHORTEST_RUN = 3, 14
 _ECHO_CHARACTERS = 4
 _ECHO_PART, _SHORTEST_ODD_WORD, _LONGEST_PLAIN_WORD = 16, 12, 20
+_MOST_STOCK = 100
 _GAP = "…"
+_NUMBER = re.compile(r"\d{1,10}")
 _CREDENTIAL = re.compile(r"\bsk-[\w*-]{8,}|\beyJ[\w-]{7,}\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
 # Local servers put what the model wrote after these words, and it can hold any quotation mark.
 _OUTPUT = re.compile(r"(Failed to parse input at pos \d+: ?|\blast read: |\braw=|\bfailed_generation['\"]?[:=] ?).+")
@@ -44,7 +46,8 @@ _ASCII = bytes(range(128))
 _PUNCTUATION = ".,;:()[]<>!?'\"`"
 
 
-def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:
+def upstream_error(envelope: bytes, request: bytes | None, stock: set[str] | None = None) -> dict[str, str]:
+    """`stock` gathers the messages that held no echo, so that a flood of one costs a single search."""
     document = read_object(envelope) if len(envelope) <= _LONGEST_SEARCHED else None
     error = as_object((document or {}).get("error"))
     message = error.get("message") or (document or {}).get("message") or (document or {}).get("error")
@@ -54,9 +57,15 @@ def upstream_error(envelope: bytes, request: bytes | None) -> dict[str, str]:
     message = clean(" ".join(message.split()), _LONGEST_READ)
     message = _OUTPUT.sub(rf"\1{_GAP}", _CREDENTIAL.sub(_GAP, message))
     message = _QUOTED.sub(_without_quote, message)
-    if request:
+    message = message[: _LONGEST_MESSAGE + 50]
+    shape = _NUMBER.sub("0", message)
+    if request and shape not in (stock or ()):
         start = request[: max(min(len(request) - _LONGEST_SEARCHED, _SEARCHED_START), 0)]
-        message = _without_echoes(message[: _LONGEST_MESSAGE + 50], start + request[-_LONGEST_SEARCHED:])
+        whole, message = message, _without_echoes(message, start + request[-_LONGEST_SEARCHED:])
+        if stock is not None and message == whole:
+            if len(stock) == _MOST_STOCK:
+                stock.clear()
+            stock.add(shape)
     return {"type": clean(str(error.get("type") or ""), 60), "message": message[:_LONGEST_MESSAGE]}
 
 

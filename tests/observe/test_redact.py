@@ -102,6 +102,21 @@ async def test_a_row_keeps_no_echo_of_a_request_of_another_shape(proxy, upstream
     assert (await proxy.logged())[0]["upstreamError"]["message"] == "Not a list: …"
 
 
+@pytest.mark.parametrize("status", [429, 529])
+async def test_a_busy_upstreams_echo_goes_each_time(proxy, upstream, status):
+    for _ in range(2):
+        upstream.will(refuses(status, "Slow down: our merger closes on Friday"))
+        await proxy.post({"model": "m", "messages": "our merger closes on Friday"})
+    assert [row["upstreamError"]["message"] for row in await proxy.logged(2)] == ["Slow down: …"] * 2
+
+
+def test_a_message_that_once_held_no_echo_is_known_as_the_upstreams_own():
+    stock = set()
+    for seconds, prompt in (7, "Hello"), (12, "Why do I see rate limit reached?"):
+        message = f"Your rate limit reached its end, wait {seconds}s"
+        assert upstream_error(dump({"message": message}), dump({"content": prompt}), stock)["message"] == message
+
+
 def test_the_upstreams_own_words_stay_in_a_script_without_spaces():
     assert kept("内容被拦截、下周收购北方公司", dump({"content": "我们下周收购北方公司"})) == "内容被拦截、…"
 
