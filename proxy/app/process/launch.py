@@ -127,10 +127,14 @@ def _listen(settings: Server, *, replaces: bool) -> tuple[Listeners, bool]:
     """The sockets, and whether they were another instance's."""
     # An instance that is itself starting or taking over has the port a moment before it can lend it.
     deadline = time.monotonic() + (handover.PATIENCE_SECONDS if replaces else 0)
+    advice = "Choose another --port" + ("" if replaces else ", or --replace to take over from a Seamline there")
     while True:
         lent = handover.borrow(settings.host, settings.port, replaces=replaces)
         try:
-            public, metrics = lent or (system.listen(settings.host, settings.port, settings.workers), [])
+            public, metrics = lent or (
+                system.listen(settings.host, settings.port, settings.workers, if_taken=advice),
+                [],
+            )
             break
         except ConfigError:
             if time.monotonic() >= deadline:
@@ -139,7 +143,7 @@ def _listen(settings: Server, *, replaces: bool) -> tuple[Listeners, bool]:
     if metrics and metrics[0].getsockname()[1] != settings.metrics_port:
         metrics.pop().close()
     if settings.metrics_port is not None and not metrics:
-        metrics = system.listen(settings.host, settings.metrics_port)
+        metrics = system.listen(settings.host, settings.metrics_port, if_taken="Choose another metrics_port")
     return Listeners(public, metrics), lent is not None
 
 

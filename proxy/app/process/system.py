@@ -18,7 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _UNACCEPTED = struct.Struct("24xI")  # `tcpi_unacked`, which for a listener is the length of its queue
 
 
-def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
+def listen(host: str, port: int, copies: int = 1, *, if_taken: str = "Choose another --port") -> list[socket.socket]:
     """One socket for each worker. On Linux each has its own queue, and the kernel spreads connections evenly."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     dual = host == "::" and socket.has_dualstack_ipv6()
@@ -35,10 +35,8 @@ def listen(host: str, port: int, copies: int = 1) -> list[socket.socket]:
         ]
     except OSError as error:
         reason = (error.strerror or "").partition(" (while")[0]
-        advice = ", or --replace to take over from a Seamline there" if error.errno == errno.EADDRINUSE else ""
-        raise ConfigError(
-            f"Cannot listen on {host}:{port}: {reason}. Choose another --host or --port{advice}."
-        ) from None
+        advice = if_taken if error.errno == errno.EADDRINUSE else "Choose another host or port"
+        raise ConfigError(f"Cannot listen on {host}:{port}: {reason}. {advice}.") from None
 
 
 def count_unaccepted(listeners: Iterable[socket.socket]) -> int:

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+import socket
 import subprocess
 import tomllib
 
@@ -106,7 +107,15 @@ def test_a_mistake_is_one_clear_line(arguments, words):
 async def test_a_port_in_use_is_reported_even_with_workers(spawn):
     first = await spawn("--simulate", "--workers", "2")
     status, _, error = seamline("serve", "--simulate", "--workers", "2", "--port", first.port)
-    assert status == 2 and f"Cannot listen on 127.0.0.1:{first.port}" in error
+    assert status == 2 and f"Cannot listen on 127.0.0.1:{first.port}" in error and "--replace" in error
+
+
+def test_advice_for_a_port_in_use_fits_the_command(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert seamline("simulate", "--port", port)[2].endswith("Choose another --port.\n")
+        (config := tmp_path / "seamline.toml").write_text(f"server.metrics_port = {port}")
+        assert "another metrics_port" in seamline("serve", "--simulate", "--port", 0, "--config", config)[2]
 
 
 def test_a_report_takes_every_grouping_and_blames_a_filter_for_being_empty(tmp_path):
