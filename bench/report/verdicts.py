@@ -66,8 +66,8 @@ def _judged(results: Results, unjudged: Collection[str]) -> Iterator[tuple[str, 
 def always_checked(results: Results, unjudged: Collection[str]) -> Iterator[Check]:
     """What fails a run that was given no threshold."""
     for name, row in _judged(results, unjudged):
-        if row.get("carried") == "no":
-            yield f"{row['subject']} carries the smallest fleet", "no", False
+        if row.get("carried") in ("no", "too few events"):
+            yield f"{row['subject']} carries the smallest fleet", row["carried"], False
         elif row.get("error_percent") == 100:
             yield f"{row['subject']} answers some request of {name}", cell(row["failures"]), False
 

@@ -92,6 +92,14 @@ def test_a_run_fails_by_itself_only_if_no_fleet_was_carried():
     assert [holds for *_, holds in always_checked(run_of(capacity=[step(100, 30)]), REFERENCES)] == [False]
 
 
+def test_a_ramp_that_was_too_short_to_judge_fails():
+    unjudged = step(100, 1) | {"carried": "too few events"}
+    assert [check[1:] for check in always_checked(run_of(capacity=[unjudged]), REFERENCES)] == [
+        ("too few events", False)
+    ]
+    assert not list(always_checked(run_of(capacity=[unjudged, step(200, 1)]), REFERENCES))
+
+
 def turn(subject="seamline", **figures):
     return {"turn": [{"subject": subject, "turns": 50, **figures}]}
 
