@@ -75,5 +75,6 @@ def tune_memory() -> None:
 
 def release_memory() -> None:
     """Give freed memory back to the system. glibc keeps whatever lies below an allocation that is still in use."""
+    gc.collect()  # this empties Python's free lists, where one object can keep a megabyte's arena
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
