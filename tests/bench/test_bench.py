@@ -102,7 +102,9 @@ async def test_a_run_writes_its_reports_and_compares_with_a_released_one(tmp_pat
     other = f"<other>={sys.executable} -m proxy serve --port {{port}} --upstream {{upstream}} --repair off"
     small = shlex.split("--sessions 1 --fleets 2 --rates 50 --streams 2,4 --sizes 20 --team")
     status, output, errors = await bench("run", *TINY, *small, "--proxy", other, "--output", tmp_path)
-    assert status == 0, errors
+    # Two agents give too few events to judge a fleet, and nothing else may fail.
+    failed = {line.split(": ")[-1].strip() for line in output.splitlines() if line.startswith("FAILED")}
+    assert (status, failed) == (1, {"too few events"}), errors
     results = json.loads((tmp_path / "results.json").read_text())["scenarios"]
     assert tuple(results) == USUAL and all(results.values()) and "CPU ms/turn" in output
     for name in "sessions", "capacity", "turn", "latency", "memory", "size":
