@@ -58,14 +58,8 @@ def upstream_error(envelope: bytes, request: bytes | None, stock: set[str] | Non
     message = _OUTPUT.sub(rf"\1{_GAP}", _CREDENTIAL.sub(_GAP, message))
     message = _QUOTED.sub(_without_quote, message)
     message = message[: _LONGEST_MESSAGE + 50]
-    shape = _NUMBER.sub("0", message)
-    if request and shape not in (stock or ()):
-        start = request[: max(min(len(request) - _LONGEST_SEARCHED, _SEARCHED_START), 0)]
-        whole, message = message, _without_echoes(message, start + request[-_LONGEST_SEARCHED:])
-        if stock is not None and message == whole:
-            if len(stock) == _MOST_STOCK:
-                stock.clear()
-            stock.add(shape)
+    if request:
+        message = _without_echoes(message, request) if stock is None else _unless_stock(message, request, stock)
     return {"type": clean(str(error.get("type") or ""), 60), "message": message[:_LONGEST_MESSAGE]}
 
 
@@ -79,8 +73,20 @@ def _without_quote(found: re.Match[str]) -> str:
     return f"{quote}{_GAP}{quote}"
 
 
+def _unless_stock(message: str, request: bytes, stock: set[str]) -> str:
+    """Leave out the echoes, unless a message that differs only in its numbers has been found to hold none."""
+    if (shape := _NUMBER.sub("0", message)) in stock:
+        return message
+    if (kept := _without_echoes(message, request)) == message:
+        if len(stock) == _MOST_STOCK:
+            stock.clear()
+        stock.add(shape)
+    return kept
+
+
 def _without_echoes(message: str, request: bytes) -> str:
     """Leave out what is also in the request, since not every upstream marks what it quotes."""
+    request = request[: max(min(len(request) - _LONGEST_SEARCHED, _SEARCHED_START), 0)] + request[-_LONGEST_SEARCHED:]
     if b"\\u" in request:
         request = _unescaped(request.decode(errors="replace")).encode()
     request = _squeezed(request)
