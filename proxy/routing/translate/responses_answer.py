@@ -61,7 +61,8 @@ class ResponsesTranslator(Translator):
         return event.delta if continues else None
 
     def on_continuation(self, text: str) -> None:
-        self._current.note_text(text)
+        if self._current.kind == "message":  # Reasoning is never completed, so it needs no checksum.
+            self._current.note_text(text)
 
     def on_document(self, document: Json) -> None:
         self.note(document, document.get("usage"))
@@ -122,9 +123,10 @@ class ResponsesTranslator(Translator):
 
     def _on_whole_part(self, event: Json, kind: str, field: str) -> None:
         """Keep a part in case its item ends empty. One that comes after its item has ended only repeats it."""
-        item = self._items.find(kind, event.get("item_id"), event.get("output_index"))
+        names = kind, event.get("item_id"), event.get("output_index")
+        item = self._items.find(*names)
         if item is None and kind == "message" and not self._items.has_any(kind):
-            item = self._item_of(kind, event)
+            item = self._add(*names)
         if item is not None and (part := event.get(field)) and isinstance(part, str):
             self.hold_back(len(part))
             self.is_refusal |= field == "refusal"
