@@ -96,9 +96,8 @@ class Turn:
         if not refusal.is_queued or self.place is None or self.client.state is not State.WAITING:
             return False
         assert self.last is not None
-        self.last.joiner = Joiner(
-            self.exchange.table.largest_event
-        )  # A refusal that came as an event has ended the old one.
+        # A refusal that came as an event has ended the old joiner.
+        self.last.joiner = Joiner(self.exchange.table.largest_event)
         return True
 
     def move_on(self) -> None:
