@@ -31,28 +31,23 @@ def test_an_unreadable_pdf_gives_way_to_text_and_others_stay(bad, in_a_result):
     assert later["messages"][:3] == accepted["messages"] and later["messages"][-1] == human(pdf(b"%PDF-1.7 new"))
 
 
-def test_a_pdf_that_looks_sound_is_found_by_the_errors_path_in_merged_turns():
-    bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.0.content.1.pdf.source.base64.data: "
-    request = ask(human(EARLIER), human(bad, LATER))
-    accepted, _, resends = healed(
-        request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
-    )
-    assert resends == 1 and holds(accepted, EARLIER) and holds(accepted, LATER)
+DAMAGED = pdf(b"%PDF-1.7 damaged %%EOF")
+THIRD_TURN = model("OK"), human(DAMAGED), model("OK"), human(LATER)
 
 
-def test_a_path_that_counts_each_message_finds_the_pdf_too():
-    bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.3.content.0.pdf.source.base64.data: "
-    request = ask(human(EARLIER), human("More"), model("OK"), human(bad), model("OK"), human(LATER))
-    accepted, _, resends = healed(
-        request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
-    )
-    assert resends == 1 and holds(accepted, EARLIER) and holds(accepted, LATER)
-
-
-def test_the_path_counts_a_system_message_with_the_turn_before_it():
-    bad, error = pdf(b"%PDF-1.7 damaged %%EOF"), "messages.2.content.0.pdf.source.base64.data: "
-    request = ask(human(EARLIER), notice("Note"), model("OK"), human(bad), model("OK"), human(LATER), model=OPUS)
-    accepted, _, resends = healed(
-        request, host=lambda got: error + "The PDF specified was not valid." if holds(got, bad) else None
-    )
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [
+        pytest.param("0.content.1", ask(human(EARLIER), human(DAMAGED, LATER)), id="merged turns"),
+        pytest.param("3.content.0", ask(human(EARLIER), human("More"), *THIRD_TURN), id="each message counted"),
+        pytest.param(
+            "2.content.0",
+            ask(human(EARLIER), notice("Note"), *THIRD_TURN, model=OPUS),
+            id="a system message counted with the turn before it",
+        ),
+    ],
+)
+def test_a_pdf_that_looks_sound_is_found_by_the_errors_path(path, asked):
+    error = f"messages.{path}.pdf.source.base64.data: The PDF specified was not valid."
+    accepted, _, resends = healed(asked, host=lambda got: error if holds(got, DAMAGED) else None)
     assert resends == 1 and holds(accepted, EARLIER) and holds(accepted, LATER)
